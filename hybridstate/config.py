@@ -1,0 +1,147 @@
+"""What a cache holds and how much of it."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+
+from hybridstate.errors import CapacityError, ConfigError, whole_number
+from hybridstate.memory import MemoryPlan, plan_memory
+from hybridstate.mixers import Attention, Mixer, layer_indices
+
+MAX_WIDTH = 32
+MAX_HISTORY = 64
+MAX_REQUESTS = 2**20
+MAX_SLOTS = 2**24
+MAX_STEP_TOKENS = 2**25
+MAX_LENGTH = 2**30
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+_DERIVED: Any = None
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    """The layers of one cache on one rank, and its limits.
+
+    Sizes left out are derived from the others, and `dataclasses.replace` derives them afresh.
+    """
+
+    mixer: Mixer | None
+    #: The model's numbers of the recurrent layers.
+    layers: Sequence[int]
+    #: Requests alive at once. Each has a ring.
+    max_requests: int = 64
+    #: The most tokens in a `Verify` row, the first included.
+    max_width: int = 8
+    #: Of activations and the convolution's window.
+    dtype: torch.dtype = torch.bfloat16
+    state_dtype: torch.dtype = torch.float32
+    rollback: Literal["ring", "snapshot"] = "ring"
+    _: KW_ONLY
+    #: With 16-bit activations, False trades exactness (to 5e-3) for bytes and speed.
+    low_parts: bool = True
+    #: Tokens that a ring holds between folds: by default twice `max_width`, and at least 16.
+    history: int = _DERIVED
+    #: States in the pool: by default one per request and one per checkpoint.
+    num_slots: int = _DERIVED
+    #: Tokens in one step: by default 8,192, or a full-width row per request if that is more.
+    max_step_tokens: int = _DERIVED
+    #: Steps, frames aside, that may be unfinished at once.
+    max_open_steps: int = 4
+    #: Round a 16-bit state up or down at random, seeded by position, so that it keeps decaying.
+    stochastic_rounding: bool = False
+    #: Keep the state at each multiple of this many tokens, in up to `num_checkpoints` slots.
+    checkpoint_interval: int | None = None
+    num_checkpoints: int = 0
+    attention: Attention | None = None
+    # What was derived last time, so that `replace` can tell it from a choice.
+    _derived: tuple[tuple[str, int], ...] = field(default=(), repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self._set("layers", layer_indices("layers", self.layers))
+        self._check_kinds()
+        self._set_size("max_requests", 1, MAX_REQUESTS)
+        self._set_size("max_width", 1, MAX_WIDTH)
+        self._set_size("max_open_steps", 1, 64)
+        self._set_size("num_checkpoints", 0, MAX_SLOTS - MAX_REQUESTS)
+        if self.checkpoint_interval is not None:
+            self._set_size("checkpoint_interval", self.max_width, MAX_LENGTH)
+        self._derive(
+            history=max(16, 2 * self.max_width),
+            num_slots=self.max_requests + self.num_checkpoints,
+            max_step_tokens=max(8192, self.max_requests * self.max_width),
+        )
+        self._set_size("history", self.max_width, MAX_HISTORY)
+        self._set_size("num_slots", self.max_requests + self.num_checkpoints, MAX_SLOTS)
+        self._set_size("max_step_tokens", self.max_width, MAX_STEP_TOKENS)
+
+    def memory(self) -> MemoryPlan:
+        """Every buffer that a cache of this config allocates."""
+        return plan_memory(self)
+
+    def fit(self, budget_bytes: int) -> "CacheConfig":
+        """This config with the most requests whose plan fits in `budget_bytes`.
+
+        A `num_slots` that was chosen stays as it is, and bounds the requests.
+        """
+        if isinstance(budget_bytes, float) and 0 <= budget_bytes < 2**63:
+            budget_bytes = int(budget_bytes)
+        budget = whole_number("budget_bytes", budget_bytes, 0, 2**63)
+        least = replace(self, max_requests=1).memory().total_bytes
+        if least > budget:
+            raise CapacityError(
+                f"a cache for one request needs {least:,} bytes and the budget is {budget:,}; "
+                "raise the budget, or lower max_step_tokens or max_width"
+            )
+        low, high = 1, MAX_REQUESTS
+        if "num_slots" not in dict(self._derived):
+            high = min(high, self.num_slots - self.num_checkpoints)
+        while low < high:
+            middle = (low + high + 1) // 2
+            fits = replace(self, max_requests=middle).memory().total_bytes <= budget
+            low, high = (middle, high) if fits else (low, middle - 1)
+        return replace(self, max_requests=low)
+
+    def _check_kinds(self) -> None:
+        if not isinstance(self.mixer, Mixer | None):
+            raise ConfigError(
+                f"mixer must be a GatedDelta, Mamba2, KimiDelta or None, not {self.mixer!r}"
+            )
+        if (self.mixer is None) != (not self.layers):
+            raise ConfigError("give a mixer and at least one layer, or mixer=None and layers=[]")
+        if not isinstance(self.attention, Attention | None):
+            raise ConfigError(f"attention must be an Attention or None, not {self.attention!r}")
+        for name in ("dtype", "state_dtype"):
+            if getattr(self, name) not in FLOAT_DTYPES:
+                raise ConfigError(
+                    f"{name} must be torch.bfloat16, torch.float16 or torch.float32, "
+                    f"not {getattr(self, name)!r}"
+                )
+        if self.rollback not in ("ring", "snapshot"):
+            raise ConfigError(f"rollback must be 'ring' or 'snapshot', not {self.rollback!r}")
+        for name in ("low_parts", "stochastic_rounding"):
+            if not isinstance(getattr(self, name), bool):
+                raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.stochastic_rounding and self.state_dtype == torch.float32:
+            raise ConfigError(
+                "stochastic_rounding is for 16-bit states; turn it off or change state_dtype"
+            )
+
+    def _derive(self, **defaults: int) -> None:
+        before = dict(self._derived)
+        derived = tuple(
+            (name, value)
+            for name, value in defaults.items()
+            if getattr(self, name) in (None, before.get(name))
+        )
+        for name, value in derived:
+            self._set(name, value)
+        self._set("_derived", derived)
+
+    def _set_size(self, name: str, low: int, high: int) -> None:
+        self._set(name, whole_number(name, getattr(self, name), low, high))
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)

@@ -1,0 +1,145 @@
+"""The memory plan: every buffer that a cache allocates, and nothing else."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import torch
+
+if TYPE_CHECKING:
+    from hybridstate.config import CacheConfig
+
+#: Columns of a step's table, before one ancestor mask per node.
+ROW_FIELDS = 16
+#: Rows of a state that share one `folded` cursor.
+CURSOR_ROWS = 16
+#: Numbers that the prompt kernel keeps per token and head, beside its two matrices.
+PROMPT_SCALARS = 4
+#: Steps that the host may be ahead of the device. The device's reports are this old when read.
+REPORT_LAG = 3
+
+
+@dataclass(frozen=True)
+class BufferSpec:
+    """One tensor of a cache.
+
+    `per` is what it grows with. A `layered` buffer starts with a layer and a slot dimension, whose
+    strides an arena may choose; all other dimensions are contiguous.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    per: Literal["slot", "request", "page", "cache"]
+    layered: bool = False
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The buffers of one cache on one rank. Printing it gives a table."""
+
+    buffers: tuple[BufferSpec, ...]
+    #: One slot, and one request's share of every buffer that is kept per request.
+    bytes_per_request: int
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(spec.bytes for spec in self.buffers)
+
+    def __str__(self) -> str:
+        lines = [("buffer", "shape", "dtype", "per", "bytes")]
+        for spec in self.buffers:
+            shape, dtype = " x ".join(map(str, spec.shape)), str(spec.dtype).removeprefix("torch.")
+            lines.append((spec.name, shape, dtype, spec.per, f"{spec.bytes:,}"))
+        lines.append(("total", "", "", "", f"{self.total_bytes:,}"))
+        lines.append(("per request", "", "", "", f"{self.bytes_per_request:,}"))
+        widths = [max(len(line[column]) for line in lines) for column in range(5)]
+        return "\n".join(
+            "  ".join([*map(str.ljust, line[:4], widths), line[4].rjust(widths[4])])
+            for line in lines
+        )
+
+
+def prompt_chunk(config: "CacheConfig") -> int:
+    """Tokens that the prompt kernel solves at once."""
+    return 16 if config.mixer is not None and config.mixer.channel_decay else 32
+
+
+def solve_parts(config: "CacheConfig") -> int:
+    """The bf16 parts in which the prompt kernel keeps its matrices."""
+    return 3 if config.low_parts or config.dtype == torch.float32 else 1
+
+
+def frame_rows(config: "CacheConfig") -> int:
+    """Table rows that all of a cache's frames share."""
+    return 1024 + 64 * config.max_requests
+
+
+def checkpoint_marks(config: "CacheConfig") -> int:
+    """Multiples of the interval that one step may cross, given that its start is uncertain."""
+    if config.checkpoint_interval is None:
+        return 1
+    reach = config.max_step_tokens + (REPORT_LAG + 1) * config.max_width
+    return reach // config.checkpoint_interval + 2
+
+
+def plan_memory(config: "CacheConfig") -> MemoryPlan:
+    specs = (*_state_buffers(config), *_step_buffers(config))
+    owners = {"slot": config.num_slots, "request": config.max_requests}
+    return MemoryPlan(specs, sum(s.bytes // owners[s.per] for s in specs if s.per in owners))
+
+
+def _state_buffers(config: "CacheConfig") -> list[BufferSpec]:
+    mixer = config.mixer
+    if mixer is None:
+        return []
+    layers, width, history, dtype = len(config.layers), config.max_width, config.history, config.dtype
+    heads, taps = mixer.value_heads, mixer.conv_width - 1
+    state = (heads, mixer.value_dim, mixer.key_dim)
+
+    def per_slot(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> BufferSpec:
+        return BufferSpec(name, (layers, config.num_slots, *shape), dtype, "slot", layered=True)
+
+    def per_request(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> BufferSpec:
+        return BufferSpec(name, (layers, config.max_requests, *shape), dtype, "request", True)
+
+    specs = [
+        per_slot("ssm", state, config.state_dtype),
+        per_slot("conv", (mixer.conv_dim, taps), dtype),
+        per_request("conv_ring", (taps + width, mixer.conv_dim), dtype),
+    ]
+    if config.rollback == "snapshot":
+        specs.append(per_request("snapshots", (width, *state), config.state_dtype))
+    else:
+        d_dtype = torch.float32 if solve_parts(config) > 1 else torch.bfloat16
+        specs += [
+            per_request("ring_d", (heads, history, mixer.value_dim), d_dtype),
+            per_request("ring_k", (mixer.key_heads, history + width, mixer.key_dim), dtype),
+            per_request("ring_g", (heads, history + width, mixer.decay_dim), torch.float32),
+            per_request("folded", (heads, -(-mixer.value_dim // CURSOR_ROWS)), torch.int32),
+        ]
+    tokens = config.max_step_tokens
+    matrices = (heads, (1 + mixer.delta_rule) * solve_parts(config), tokens, prompt_chunk(config))
+    return [
+        *specs,
+        BufferSpec("convolved", (tokens, mixer.conv_dim), dtype, "cache"),
+        BufferSpec("prompt_matrices", matrices, torch.bfloat16, "cache"),
+        BufferSpec("prompt_scalars", (heads, PROMPT_SCALARS, tokens), torch.float32, "cache"),
+    ]
+
+
+def _step_buffers(config: "CacheConfig") -> list[BufferSpec]:
+    requests, columns = config.max_requests, ROW_FIELDS + config.max_width
+    return [
+        BufferSpec("committed", (requests,), torch.int32, "request"),
+        BufferSpec("owed", (requests,), torch.int32, "request"),
+        BufferSpec("checkpoint_slots", (requests, checkpoint_marks(config)), torch.int32, "request"),
+        # One table more than steps: reading or flushing a request needs one too.
+        BufferSpec("step_rows", (config.max_open_steps + 1, requests, columns), torch.int32, "request"),
+        BufferSpec("frame_rows", (frame_rows(config), columns), torch.int32, "cache"),
+        BufferSpec("faults", (requests + 1,), torch.int32, "cache"),
+    ]
