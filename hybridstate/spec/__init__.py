@@ -1,0 +1,23 @@
+"""Speculative decoding on a cache: drafters, acceptance, trees, and the worker that joins them."""
+
+from hybridstate.spec.accept import Acceptance, accept_greedy, accept_sampled
+from hybridstate.spec.drafter import Committed, Draft, Drafter
+from hybridstate.spec.request import Request, Stats
+from hybridstate.spec.sampling import Sampling
+from hybridstate.spec.suffix import SuffixDrafter
+from hybridstate.spec.tree import Tree, grow_tree
+
+__all__ = [
+    "Acceptance",
+    "Committed",
+    "Draft",
+    "Drafter",
+    "Request",
+    "Sampling",
+    "Stats",
+    "SuffixDrafter",
+    "Tree",
+    "accept_greedy",
+    "accept_sampled",
+    "grow_tree",
+]

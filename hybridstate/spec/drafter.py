@@ -1,0 +1,64 @@
+"""What a drafter is given, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+from hybridstate.config import CacheConfig
+from hybridstate.spec.request import Request
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """Guesses on the device. Column 0 is the root, each request's last token, as in `Tree`."""
+
+    #: `[B, T]`, with T at most the drafter's `width`. The worker fills in the root.
+    tokens: torch.Tensor
+    #: `[B, T]`. None makes each row a chain.
+    parents: torch.Tensor | None = None
+    _: KW_ONLY
+    #: The nodes of each row that count, the root included. None is all of them.
+    widths: Sequence[int] | None = None
+    #: `[B, T, vocabulary]`: what each token was drawn from, if it was. See `accept_sampled`.
+    probs: torch.Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Committed:
+    """Tokens that have just entered the target's cache for good."""
+
+    requests: Sequence[Request]
+    #: Per request. They end at position `request.num_cached`.
+    tokens: Sequence[Sequence[int]]
+    #: The target's last hidden state at each, packed as `[tokens, hidden]`, if `needs_hidden`.
+    hidden: torch.Tensor | None
+
+
+class Drafter:
+    """Guesses what comes next. Override `draft`, and whichever hooks you need.
+
+    A wrong guess costs only time: the worker verifies, accepts and promotes. The hooks together
+    see each committed token once, in order.
+    """
+
+    #: The most nodes in a row, the root included.
+    width: int = 4
+    #: Whether the hooks get the target's hidden states.
+    needs_hidden: bool = False
+
+    def attach(self, config: CacheConfig, device: torch.device, *, graphs: bool) -> None:
+        """A worker takes this drafter on. `config` is the target's cache's."""
+
+    def draft(self, requests: Sequence[Request]) -> Draft | Sequence[Sequence[int]]:
+        """A `Draft`, or per request a list of up to `width - 1` tokens to follow its output."""
+        raise NotImplementedError(f"{type(self).__name__} must define draft(requests)")
+
+    def after_prompt(self, committed: Committed) -> None:
+        """Chunks of prompts have been run."""
+
+    def after_accept(self, committed: Committed) -> None:
+        """Each request's root and accepted drafts have been promoted."""
+
+    def release(self, request: Request) -> None:
+        """The request has ended, for whatever reason, perhaps before any other hook saw it."""

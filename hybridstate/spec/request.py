@@ -1,0 +1,57 @@
+"""One generation, and the counts of how generations went."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(eq=False, repr=False)
+class Request:
+    """Made by `SpecWorker.submit` and changed only by the worker. It is its own id in the cache."""
+
+    #: Counts the worker's requests from 0.
+    number: int
+    prompt: list[int]
+    max_new_tokens: int
+    output: list[int] = field(default_factory=list)
+    #: Tokens that the cache holds: some of the prompt, or everything but the last of `output`.
+    num_cached: int = 0
+    finish_reason: FinishReason | None = None
+
+    def __repr__(self) -> str:
+        return f"Request({self.number})"
+
+    @property
+    def remaining(self) -> int:
+        return self.max_new_tokens - len(self.output)
+
+    def tokens(self, start: int = 0, stop: int | None = None) -> list[int]:
+        """Positions `start` to `stop` of the prompt followed by the output."""
+        length = len(self.prompt)
+        start, stop, _ = slice(start, stop).indices(length + len(self.output))
+        return self.prompt[start:stop] + self.output[max(start - length, 0) : max(stop - length, 0)]
+
+
+@dataclass
+class Stats:
+    """Running totals."""
+
+    #: Calls of the target model, and those of them that replayed a CUDA graph.
+    steps: int = 0
+    graph_steps: int = 0
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    #: Rows that decoded: one per request and step, prompts aside.
+    decode_rows: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def acceptance_length(self) -> float:
+        """New tokens per decoding row, the bonus included: 1 for plain decoding."""
+        return 1 + self.accepted / max(self.decode_rows, 1)
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / max(self.drafted, 1)

@@ -1,0 +1,40 @@
+"""Getting whole numbers onto a device without waiting for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hybridstate.errors import StepError
+
+Integers = torch.Tensor | Sequence[Any]
+
+
+def upload(values: Sequence[Any], device: torch.device) -> torch.Tensor:
+    """`values` as int64 on `device`. A copy from pageable memory would wait for the stream."""
+    host = torch.tensor(values, dtype=torch.int64, pin_memory=device.type == "cuda")
+    return host.to(device, non_blocking=True)
+
+
+def integers(
+    name: str, values: Integers, shape: Sequence[int | None], device: torch.device | None = None
+) -> torch.Tensor:
+    """`values` as an int32 or int64 tensor of `shape`, in which None is any size."""
+    if isinstance(values, torch.Tensor):
+        tensor = values
+        if device is not None and tensor.device != device:
+            raise StepError(f"{name} is on {tensor.device}; move it to {device}")
+    else:
+        try:
+            tensor = torch.tensor(values)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise StepError(f"{name} must be a tensor or evenly nested lists: {error}") from None
+        if device is not None and device.type == "cuda":
+            tensor = tensor.pin_memory().to(device, non_blocking=True)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise StepError(f"{name} must be int32 or int64, not {tensor.dtype}")
+    sizes = zip(shape, tensor.shape, strict=False)
+    if tensor.ndim != len(shape) or any(want not in (None, got) for want, got in sizes):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise StepError(f"{name} must have shape [{wanted}], not {list(tensor.shape)}")
+    return tensor
