@@ -1,7 +1,7 @@
 """What a cache holds and how much of it."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, Literal
 
 import torch
@@ -9,6 +9,8 @@ import torch
 from hybridstate.errors import CapacityError, ConfigError, whole_number
 from hybridstate.memory import MemoryPlan, plan_memory
 from hybridstate.mixers import Attention, Mixer, layer_indices
+from hybridstate.model_config import ModelSource, read_model
+from hybridstate.parallel import shard_config
 
 MAX_WIDTH = 32
 MAX_HISTORY = 64
@@ -76,6 +78,22 @@ class CacheConfig:
         self._set_size("history", self.max_width, MAX_HISTORY)
         self._set_size("num_slots", self.max_requests + self.num_checkpoints, MAX_SLOTS)
         self._set_size("max_step_tokens", self.max_width, MAX_STEP_TOKENS)
+
+    @classmethod
+    def from_model(cls, source: ModelSource, **options: Any) -> "CacheConfig":
+        """The config for a model's config.json, its folder, a dict or a transformers config.
+
+        `options` are fields of this class, and take precedence over what the model declares.
+        """
+        known = [entry.name for entry in fields(cls) if not entry.name.startswith("_")]
+        for name in options:
+            if name not in known:
+                raise ConfigError(f"{name!r} is not an option; use one of {', '.join(known)}")
+        return cls(**read_model(source, options))
+
+    def shard(self, rank: int, ranks: int) -> "CacheConfig":
+        """This config with only the heads that `rank` holds, of `ranks` tensor-parallel ranks."""
+        return shard_config(self, rank, ranks)
 
     def memory(self) -> MemoryPlan:
         """Every buffer that a cache of this config allocates."""

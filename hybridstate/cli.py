@@ -1,0 +1,215 @@
+"""The `hybridstate` command.
+
+A subcommand is a function in `_COMMANDS` that adds its parser and sets `run`. It imports what is
+slow or optional inside `run`, so that the others start quickly.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from fractions import Fraction
+from typing import Any, Literal, NoReturn
+
+import torch
+
+from hybridstate.config import MAX_REQUESTS, MAX_WIDTH, CacheConfig
+from hybridstate.errors import CapacityError, HybridStateError
+from hybridstate.mixers import MAX_HEADS
+from hybridstate.model_config import DTYPE_NAMES
+
+_Rollback = Literal["ring", "snapshot"]
+_ROLLBACKS: tuple[_Rollback, ...] = ("ring", "snapshot")
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"hybridstate: error: {message} (see {self.prog} --help)\n")
+
+
+def _whole(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (re.fullmatch(r"[0-9]{1,18}", text) and low <= int(text) <= high):
+            raise argparse.ArgumentTypeError(
+                f"must be a whole number from {low:,} to {high:,}, not {text!r}"
+            )
+        return int(text)
+
+    return parse
+
+
+def _dtype(text: str) -> torch.dtype:
+    dtype = DTYPE_NAMES.get(text.lower().removeprefix("torch."))
+    if dtype is None:
+        raise argparse.ArgumentTypeError(f"must be one of {', '.join(DTYPE_NAMES)}, not {text!r}")
+    return dtype
+
+
+def _byte_count(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,18})?) *([a-z]*)", text.strip().lower())
+    if match is None or match[2] not in _UNITS:
+        raise argparse.ArgumentTypeError(
+            f"must be a size such as 20GiB, 1.5GB or 500MiB, or a count of bytes, not {text!r}"
+        )
+    return int(Fraction(match[1]) * _UNITS[match[2]])
+
+
+def _add_plan(commands: "argparse._SubParsersAction[_Parser]") -> None:
+    about = "show the memory that a model's recurrent state needs, and how many requests fit"
+    parser = commands.add_parser("plan", help=about, description=about)
+    parser.set_defaults(run=_run_plan)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a config.json, or the folder that holds it")
+    add("--width", type=_whole(1, MAX_WIDTH), metavar="N", help="most tokens verified at once (8)")
+    add("--dtype", type=_dtype, metavar="D", help="of activations (the model's, or bf16)")
+    add("--state-dtype", type=_dtype, metavar="D", help="of the state (the model's, or fp32)")
+    size = parser.add_mutually_exclusive_group().add_argument
+    size("--budget", type=_byte_count, metavar="SIZE", help="memory on each rank, such as 20GiB")
+    size("--requests", type=_whole(1, MAX_REQUESTS), metavar="N", help="requests at once (64)")
+    add("--tp", type=_whole(1, MAX_HEADS), default=1, metavar="N", help="tensor-parallel ranks (1)")
+    add("--json", action="store_true", help="print JSON instead of tables")
+
+
+def _run_plan(arguments: argparse.Namespace) -> None:
+    options = {
+        "max_width": arguments.width,
+        "max_requests": arguments.requests,
+        "dtype": arguments.dtype,
+        "state_dtype": arguments.state_dtype,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    model = CacheConfig.from_model(arguments.model, **given)
+    shards = [model.shard(rank, arguments.tp) for rank in range(arguments.tp)]
+    requests = _requests(shards, arguments.budget)
+    if arguments.json:
+        print(json.dumps(_plan_as_json(shards, requests, arguments.budget), indent=2))
+    else:
+        print(_plan_as_text(shards, requests, arguments.budget))
+
+
+def _requests(shards: Sequence[CacheConfig], budget: int | None) -> dict[str, int]:
+    """For each rollback, the requests to plan for. Every rank holds every request."""
+    if budget is None:
+        return dict.fromkeys(_ROLLBACKS, shards[0].max_requests)
+    requests: dict[str, int] = {}
+    for rollback in _ROLLBACKS:
+        configs = {replace(shard, rollback=rollback, max_requests=1) for shard in shards}
+        least = max(config.memory().total_bytes for config in configs)
+        if least <= budget:
+            requests[rollback] = min(config.fit(budget).max_requests for config in configs)
+        elif rollback == "ring":
+            raise CapacityError(
+                f"one request needs {least:,} bytes and the budget is {budget:,}; raise --budget"
+            )
+        else:
+            requests[rollback] = 0
+    return requests
+
+
+def _sized(shard: CacheConfig, rollback: _Rollback, requests: dict[str, int]) -> CacheConfig:
+    """Where no request fits, the plan shown is that of one."""
+    return replace(shard, rollback=rollback, max_requests=max(1, requests[rollback]))
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _plan_as_json(
+    shards: Sequence[CacheConfig], requests: dict[str, int], budget: int | None
+) -> dict[str, Any]:
+    def mixer(shard: CacheConfig) -> dict[str, Any] | None:
+        if shard.mixer is None:
+            return None
+        sizes = ("key_heads", "value_heads", "key_dim", "value_dim", "conv_width")
+        return {"kind": type(shard.mixer).__name__} | {s: getattr(shard.mixer, s) for s in sizes}
+
+    def plan(shard: CacheConfig, rollback: _Rollback) -> dict[str, Any]:
+        memory = _sized(shard, rollback, requests).memory()
+        return {
+            "bytes_per_request": memory.bytes_per_request,
+            "total_bytes": memory.total_bytes,
+            "buffers": [
+                asdict(spec) | {"dtype": _name(spec.dtype), "bytes": spec.bytes}
+                for spec in memory.buffers
+            ],
+        }
+
+    return {
+        "layers": shards[0].layers,
+        "max_width": shards[0].max_width,
+        "dtype": _name(shards[0].dtype),
+        "state_dtype": _name(shards[0].state_dtype),
+        "budget_bytes": budget,
+        "requests": requests,
+        "ranks": [
+            {"rank": rank, "mixer": mixer(shard)} | {r: plan(shard, r) for r in _ROLLBACKS}
+            for rank, shard in enumerate(shards)
+        ],
+    }
+
+
+def _plan_as_text(
+    shards: Sequence[CacheConfig], requests: dict[str, int], budget: int | None
+) -> str:
+    first = shards[0]
+    blocks = [
+        f"{len(first.layers)} recurrent layers, width {first.max_width}, "
+        f"{_name(first.dtype)} activations, {_name(first.state_dtype)} state"
+    ]
+    alike: dict[object, list[int]] = {}
+    for rank, shard in enumerate(shards):
+        alike.setdefault(shard.mixer, []).append(rank)
+    for mixer, ranks in alike.items():
+        shard, title = shards[ranks[0]], str(mixer or "No mixer: only the steps take memory")
+        if len(shards) > 1:
+            title = f"rank {', '.join(map(str, ranks))} of {len(shards)}: {title}"
+        plans = [_sized(shard, rollback, requests).memory() for rollback in _ROLLBACKS]
+        count = "requests" if budget is None else f"requests that fit in {budget / 2**30:.4g} GiB"
+        rows: dict[str, list[str]] = {
+            "": list(_ROLLBACKS),
+            "bytes per request": [f"{plan.bytes_per_request:,}" for plan in plans],
+            count: [f"{number:,}" for number in requests.values()],
+            "total bytes": [
+                f"{plan.total_bytes:,}" if number else "-"
+                for plan, number in zip(plans, requests.values(), strict=True)
+            ],
+        }
+        table = (f"{label:<32}{ring:>20}{snapshot:>20}" for label, (ring, snapshot) in rows.items())
+        blocks += [title, str(plans[0]), "\n".join(table)]
+    if budget is None:
+        blocks.append("Add --budget 20GiB to see how many requests fit.")
+    return "\n\n".join(blocks)
+
+
+_COMMANDS = (_add_plan,)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
+    parser = _Parser(prog="hybridstate", description="The recurrent state of hybrid models.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for add_command in _COMMANDS:
+        add_command(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except HybridStateError as error:
+        print("hybridstate: error:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return 0
