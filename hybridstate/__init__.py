@@ -8,8 +8,10 @@ from hybridstate.errors import (
     StateFileError,
     StepError,
 )
+from hybridstate.managers import Extend, Frame, RecurrentCacheManager, Step, Verify
 from hybridstate.memory import BufferSpec, MemoryPlan
 from hybridstate.mixers import Attention, GatedDelta, KimiDelta, Mamba2, MixerWeights
+from hybridstate.state import RequestState
 
 __all__ = [
     "Attention",
@@ -17,12 +19,18 @@ __all__ = [
     "CacheConfig",
     "CapacityError",
     "ConfigError",
+    "Extend",
+    "Frame",
     "GatedDelta",
     "HybridStateError",
     "KimiDelta",
     "Mamba2",
     "MemoryPlan",
     "MixerWeights",
+    "RecurrentCacheManager",
+    "RequestState",
     "StateFileError",
+    "Step",
     "StepError",
+    "Verify",
 ]

@@ -97,7 +97,12 @@ def _state_buffers(config: "CacheConfig") -> list[BufferSpec]:
     mixer = config.mixer
     if mixer is None:
         return []
-    layers, width, history, dtype = len(config.layers), config.max_width, config.history, config.dtype
+    layers, width, history, dtype = (
+        len(config.layers),
+        config.max_width,
+        config.history,
+        config.dtype,
+    )
     heads, taps = mixer.value_heads, mixer.conv_width - 1
     state = (heads, mixer.value_dim, mixer.key_dim)
 
@@ -137,9 +142,13 @@ def _step_buffers(config: "CacheConfig") -> list[BufferSpec]:
     return [
         BufferSpec("committed", (requests,), torch.int32, "request"),
         BufferSpec("owed", (requests,), torch.int32, "request"),
-        BufferSpec("checkpoint_slots", (requests, checkpoint_marks(config)), torch.int32, "request"),
+        BufferSpec(
+            "checkpoint_slots", (requests, checkpoint_marks(config)), torch.int32, "request"
+        ),
         # One table more than steps: reading or flushing a request needs one too.
-        BufferSpec("step_rows", (config.max_open_steps + 1, requests, columns), torch.int32, "request"),
+        BufferSpec(
+            "step_rows", (config.max_open_steps + 1, requests, columns), torch.int32, "request"
+        ),
         BufferSpec("frame_rows", (frame_rows(config), columns), torch.int32, "cache"),
         BufferSpec("faults", (requests + 1,), torch.int32, "cache"),
     ]

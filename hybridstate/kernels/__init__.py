@@ -1,0 +1,31 @@
+"""Stateless functions on tensors, for an engine that keeps its own manager.
+
+A step is `begin`; then `convolve`, `verify` and `prefill` in each layer; then `commit`. They check
+shapes and ranges, but not the order of calls: that is the managers' job.
+"""
+
+from hybridstate.kernels.buffers import Buffers
+from hybridstate.kernels.functions import (
+    begin,
+    check,
+    commit,
+    convolve,
+    fold,
+    prefill,
+    reset,
+    verify,
+)
+from hybridstate.kernels.rows import Rows
+
+__all__ = [
+    "Buffers",
+    "Rows",
+    "begin",
+    "check",
+    "commit",
+    "convolve",
+    "fold",
+    "prefill",
+    "reset",
+    "verify",
+]

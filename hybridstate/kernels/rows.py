@@ -1,0 +1,98 @@
+"""A step as the kernels see it: an int32 table on the device, one row per request.
+
+Row columns are named here. They are followed by one mask per node, whose bits are the node and its
+ancestors; a chain's masks are implied, and are not read.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from hybridstate.memory import ROW_FIELDS
+
+KIND = 0
+SLOT = 1
+RING = 2
+FIRST = 3  # of the row's tokens in the packed inputs
+WIDTH = 4
+POSITION = 5  # tokens committed before the row
+PAD_FIRST = 6  # a share of the tokens that belong to no row, and output zero
+PAD_COUNT = 7
+SHAPE = 8
+VERIFIES_BEFORE = 9
+CHUNKS_BEFORE = 10
+PROMPTS_BEFORE = 11
+KEPT = 12  # tokens that became final
+PATH = 13  # their nodes, one bit each
+CHECKPOINT_AT = 14
+CHECKPOINT_SLOT = 15
+ANCESTORS = ROW_FIELDS
+
+# Kinds are bits, so that a set of them is one number.
+PADDING = 1
+VERIFY = 2
+EXTEND = 4  # final tokens that fit a window
+PROMPT = 8  # more final tokens than that
+LOOK = 16  # no tokens: the request is read or flushed
+SPENT = 32  # a Verify row after its commit
+WINDOWS = PADDING | VERIFY | EXTEND | SPENT
+
+# Shapes.
+CHAIN = 0
+TREE = 1
+NOT_A_TREE = 2
+
+# What a graph replay still owes a request. The host cannot see replays, so the device keeps count.
+OWES_RUN = 1
+OWES_PROMOTE = 2
+
+# Misuse that only the device can see.
+BAD_COUNT = 1
+BAD_TREE = 2
+TREE_BY_COUNTS = 4
+WRONG_SLOT = 8
+SECOND_PROMOTE = 16
+MISSING_PROMOTE = 32
+NOT_RUN = 64
+SECOND_RUN = 128
+BAD_ROW = 256
+
+FAULTS = {
+    BAD_COUNT: "its accepted count or leaf was outside its row, or the two disagreed, so it kept "
+    "nothing; a count runs from 0 to the row's width, a leaf from -1 to width - 1",
+    BAD_TREE: "its parents were not a tree, so it kept nothing; the root's parent is -1 and every "
+    "other parent comes before its child",
+    TREE_BY_COUNTS: "its tree was promoted by counts, so it kept nothing; pass leaves",
+    WRONG_SLOT: "state_indices named another slot than its own, so it kept nothing; pass the "
+    "step's slots in the order of its rows",
+    SECOND_PROMOTE: "its step was promoted twice; call begin_step before each replay",
+    MISSING_PROMOTE: "it began a step while its last one was not promoted; promote every step",
+    NOT_RUN: "its frame was filled but the layers never ran; replay the graph after begin_step",
+    SECOND_RUN: "its step was replayed after it had ended; call begin_step before each replay",
+    BAD_ROW: "a row's slot, ring or width was out of range, so it was treated as padding",
+}
+
+
+class Rows(NamedTuple):
+    """The rows of one step. `begin` makes them, and the other kernels take them."""
+
+    table: torch.Tensor
+    #: Rows of the packed inputs, padding included.
+    num_tokens: int
+    #: The kinds of row to serve.
+    kinds: int
+    #: At most this many rows are prompts.
+    num_prompts: int = 0
+    trees: bool = False
+    checkpoints: bool = False
+
+
+class Accepted(NamedTuple):
+    """What a commit keeps. Each tensor is optional, but for one of `counts` and `leaves`."""
+
+    counts: torch.Tensor | None
+    leaves: torch.Tensor | None
+    #: Checked against the rows' own slots.
+    slots: torch.Tensor | None = None
+    #: The row that entry 0 stands for, the rest following one to one. None: Verify rows only.
+    first_row: int | None = None

@@ -1,0 +1,27 @@
+"""The torch back end: a twin of each Triton launcher, with the same signature."""
+
+from hybridstate.kernels.twins.convolution import convolve
+from hybridstate.kernels.twins.cursors import accept, begin, set_parents, start_run
+from hybridstate.kernels.twins.recurrence import prefill, verify
+from hybridstate.kernels.twins.states import (
+    adopt,
+    checkpoint,
+    fold,
+    gather_paths,
+    restore_snapshots,
+)
+
+__all__ = [
+    "accept",
+    "adopt",
+    "begin",
+    "checkpoint",
+    "convolve",
+    "fold",
+    "gather_paths",
+    "prefill",
+    "restore_snapshots",
+    "set_parents",
+    "start_run",
+    "verify",
+]

@@ -1,0 +1,271 @@
+"""The cache manager: steps, layers and promotion, on top of the requests."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from hybridstate.config import MAX_LENGTH, CacheConfig
+from hybridstate.errors import CapacityError, StepError, whole_number
+from hybridstate.kernels import functions
+from hybridstate.kernels import rows as table
+from hybridstate.managers.base import RequestManager
+from hybridstate.managers.promotion import Entries, Promoter, entry_count
+from hybridstate.managers.rows import Plan, Row, plan_rows
+from hybridstate.managers.step import CONVOLVE, RECUR, Frame, Step
+from hybridstate.mixers import MixerWeights
+from hybridstate.pools.staging import upload
+
+Tensor = torch.Tensor
+
+
+class RecurrentCacheManager(RequestManager):
+    """Owns the recurrent state of every request, and rolls rejected drafts back.
+
+    A step is `begin_step`, `forward` in each layer, then `promote`. Calls are ordered on the
+    current stream, and do not wait for the device. One thread at a time may use a manager.
+    """
+
+    def __init__(
+        self,
+        config: CacheConfig,
+        device: torch.device | str | int | None = None,
+        *,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(config, device, backend=backend)
+        self._promoter = Promoter(self._steps)
+
+    def on_promote(self, step: Step, kept: Tensor) -> None:
+        """Hook: the step's Verify rows are committed. It is captured with a captured `promote`.
+
+        `kept` is an int32 device tensor of each row's final tokens, valid until the next step.
+        """
+
+    def frame(
+        self, num_rows: int, width: int, trees: bool = False, *, checkpoints: bool = False
+    ) -> Frame:
+        """A frame for a CUDA graph. `trees` and `checkpoints` let its rows have them."""
+        self._refuse_capture("frame")
+        config = self.config
+        num_rows = whole_number("num_rows", num_rows, 1, config.max_requests, CapacityError)
+        width = whole_number("width", width, 1, config.max_width, CapacityError)
+        if num_rows * width > config.max_step_tokens:
+            raise CapacityError(
+                f"the frame has {num_rows * width:,} tokens and max_step_tokens is "
+                f"{config.max_step_tokens:,}; make it smaller, or raise max_step_tokens"
+            )
+        checkpoints = bool(checkpoints) or config.checkpoint_interval is not None
+        return self._steps.frame(num_rows, width, bool(trees), checkpoints)
+
+    def begin_step(self, rows: Sequence[Row], frame: Frame | None = None) -> Step:
+        """Open a step. The rows' tokens are packed in this order, one row per request."""
+        plan = plan_rows(self.config, rows, self._requests.rings)
+        self._steps.admit(plan, frame)
+        self._reserve(plan)
+        return self._steps.begin(plan, frame)
+
+    def forward(
+        self,
+        step: Step,
+        layer: int,
+        weights: MixerWeights,
+        x: Tensor,
+        a: Tensor,
+        b: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`convolve`, then `recur`: the layer's output, `[tokens, value_heads, value_dim]`."""
+        rows = self._enter(step, layer, CONVOLVE | RECUR)
+        result = functions.forward(self.buffers, layer, rows, weights, x, a, b, out)
+        return self._leave(step, layer, CONVOLVE | RECUR, result, out)
+
+    def convolve(
+        self, step: Step, layer: int, weights: MixerWeights, x: Tensor, *, out: Tensor | None = None
+    ) -> Tensor:
+        """The causal convolution and SiLU of `x`, `[tokens, conv_dim]`."""
+        rows = self._enter(step, layer, CONVOLVE)
+        result = functions.convolve(self.buffers, layer, rows, weights, x, out=out)
+        return self._leave(step, layer, CONVOLVE, result, out)
+
+    def recur(
+        self,
+        step: Step,
+        layer: int,
+        weights: MixerWeights,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        a: Tensor,
+        b: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The recurrence on convolved `q, k, v`, each `[tokens, heads, dim]` (see `mixer.split`)."""
+        rows = self._enter(step, layer, RECUR)
+        result = functions.recur(self.buffers, layer, rows, weights, q, k, v, a, b, out)
+        return self._leave(step, layer, RECUR, result, out)
+
+    @contextmanager
+    def borrow(self, step: Step, layer: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Lend a layer's `conv` and `ssm` buffers, and the int32 slots of the Extend rows.
+
+        The caller's own kernels take those rows' tokens in, in place; a freed row's slot is -1.
+        `forward` then serves only the Verify rows. An exception in the block aborts the step.
+        """
+        buffers, index = self.buffers, self.buffers._index(layer)
+        self._steps.require_open(step)
+        plan, final = step._plan, table.EXTEND | table.PROMPT
+        if step._frame is not None or step._launch.checkpoints:
+            raise StepError(
+                "a step with a frame or with checkpoints cannot be borrowed; use forward"
+            )
+        if layer in step._borrowed or step._ran.get(layer, 0) & (CONVOLVE | RECUR):
+            raise StepError(
+                f"layer {layer} has already run in this step; borrow it first, and once"
+            )
+        self._refuse_capture("borrow")
+        rows = step._launch._replace(kinds=final)
+        slots = np.where(step._live, self._requests.slots[plan.rings], -1)[~plan.waits]
+        buffers._module.fold(buffers, range(index, index + 1), rows, None)
+        try:
+            yield buffers["conv"][index], buffers["ssm"][index], upload(slots, self.device).int()
+        except BaseException:
+            self.abort(step)
+            raise
+        self._steps.require_open(step)
+        buffers._module.adopt(buffers, index, rows)
+        step._borrowed.add(layer)
+        self._steps.leave(step, layer, 0 if step._num_waiting else CONVOLVE | RECUR)
+
+    def promote(
+        self, step: Step, num_accepted: Entries | None = None, leaves: Entries | None = None
+    ) -> None:
+        """Keep the first `num_accepted` tokens of each Verify row, or the path to its leaf.
+
+        Give one entry per Verify row, as a list or a device tensor; for a frame's step, one per row
+        of the frame will do too. A count of 0 or a leaf of -1 keeps nothing.
+        """
+        if not self._may_promote(step):
+            return
+        given = {"num_accepted": num_accepted, "leaves": leaves, "slots": None}
+        by_row = step._by_row(num_accepted if leaves is None else leaves)
+        expected = len(step._launch.table) if by_row or not step.rows else step._num_waiting
+        for name, values in given.items():
+            if values is not None and (count := entry_count(name, values)) != expected:
+                raise StepError(
+                    f"{name} has {count} entries; give {expected}, one for each "
+                    f"{'Verify row of the step' if step.rows else 'row of the frame'}, in order"
+                )
+        self._promote(step, given, 0 if by_row else None)
+
+    def update_mamba_states(
+        self,
+        attn_metadata: Any,
+        num_accepted_tokens: Entries,
+        state_indices: Entries | None = None,
+        accepted_leaf_positions: Entries | None = None,
+    ) -> None:
+        """TensorRT-LLM's form of `promote`, for the newest step, whose contexts come first.
+
+        Counts and indices have an entry per sequence, leaf positions one per sequence after the
+        contexts. Entries of Extend rows and of padding are ignored.
+        """
+        step = self._steps.newest
+        if step is None:
+            raise StepError("update_mamba_states promotes the newest step; call begin_step first")
+        total, contexts = (
+            getattr(attn_metadata, name, None) for name in ("num_seqs", "num_contexts")
+        )
+        total = whole_number("attn_metadata.num_seqs", total, 0, 2**31, StepError)
+        contexts = whole_number("attn_metadata.num_contexts", contexts, 0, total, StepError)
+        if not self._may_promote(step):
+            return
+        numbers = np.arange(len(step.rows))
+        if (missed := step._plan.waits & ((numbers < contexts) | (numbers >= total))).any():
+            raise StepError(
+                f"the Verify rows of {step._names(missed)} are not among sequences {contexts} to "
+                f"{total - 1}; put contexts first, and count every row in num_seqs"
+            )
+        given: dict[str, Entries | None] = {}
+        for name, values, start in (
+            ("num_accepted_tokens", num_accepted_tokens, contexts),
+            ("accepted_leaf_positions", accepted_leaf_positions, 0),
+            ("state_indices", state_indices, contexts),
+        ):
+            stop = start + total - contexts
+            if values is not None and (count := entry_count(name, values)) < stop:
+                raise StepError(f"{name} has {count} entries, and this batch needs {stop}")
+            given[name] = None if values is None else values[start:stop]
+        self._promote(step, given, contexts)
+
+    def abort(self, step: Step) -> None:
+        """Give a step up. Its Verify rows keep nothing; its Extend requests need `write` or `free`.
+
+        Harmless on a step that is over.
+        """
+        self._steps.require_own(step)
+        self._refuse_capture("abort")
+        finished = not step._num_waiting and step._ran == self._steps.stages
+        if not (step._ended or finished):
+            self._steps.abort(step)
+
+    def _reserve(self, plan: Plan) -> None:
+        """The last checks of `begin_step`: is there room for all that the step may commit?"""
+        config, lengths = self.config, self._requests.lengths
+        if (too_long := lengths.upper(plan.rings) + plan.widths > MAX_LENGTH).any():
+            raise CapacityError(
+                f"request {plan.rows[int(too_long.argmax())].request!r} would pass the limit of "
+                f"{MAX_LENGTH:,} tokens; free it"
+            )
+        targets = set()
+        for number, checkpoint in plan.checkpoints.items():
+            name = f"the checkpoint of request {plan.rows[number].request!r}"
+            if not isinstance(checkpoint, tuple | list) or len(checkpoint) != 2:
+                raise StepError(f"{name} must be (position, slot), not {checkpoint!r}")
+            earliest = int(lengths.lower[plan.rings[number]]) + 1
+            whole_number(f"the position of {name}", checkpoint[0], earliest, MAX_LENGTH, StepError)
+            slot = whole_number(
+                f"the slot of {name}", checkpoint[1], 0, config.num_slots - 1, StepError
+            )
+            if slot not in self._pool.slots or slot in targets:
+                raise StepError(
+                    f"{name} would overwrite slot {slot}, which is in use; choose another"
+                )
+            targets.add(slot)
+
+    def _enter(self, step: Step, layer: int, stages: int) -> table.Rows:
+        self.buffers._index(layer)
+        return self._steps.enter(step, layer, stages)
+
+    def _leave(
+        self, step: Step, layer: int, stages: int, result: Tensor, out: Tensor | None
+    ) -> Tensor:
+        if out is None and layer in step._borrowed:  # no kernel of ours wrote the Extend rows
+            final = np.flatnonzero(np.repeat(~step._plan.waits, step._plan.widths))
+            result.index_fill_(0, upload(final, self.device), 0)
+        self._steps.leave(step, layer, stages)
+        return result
+
+    def _may_promote(self, step: Step) -> bool:
+        """Whether there is anything to promote; raises if the step is not ready for it."""
+        steps = self._steps
+        steps.require_own(step)
+        if step._ended and step.rows and not step._live.any() and "dropped" in step._ended:
+            return False
+        steps.require_open(step)
+        recording = steps.recording(step)
+        if recording or step._live.any():
+            steps.require_layers(step)
+        return recording or step._num_waiting > 0
+
+    def _promote(self, step: Step, given: dict[str, Entries | None], first_row: int | None) -> None:
+        self._promoter.promote(step, given, first_row)
+        if step.rows:
+            self._steps.end(step, "is already promoted; begin a new one")
+        elif step._frame is not None:
+            step._frame._captured_promote = True
+        self.on_promote(step, step._launch.table[:, table.KEPT])

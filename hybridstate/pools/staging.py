@@ -1,0 +1,44 @@
+"""Host memory that kernels read and write directly, which spares a copy in each direction."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+
+class Staging:
+    """`depth` pinned int32 buffers, used in turn, each only once the device is done with it."""
+
+    def __init__(self, depth: int, shape: tuple[int, ...], device: torch.device) -> None:
+        self._device, on_gpu = device, device.type == "cuda"
+        with torch.inference_mode(False):
+            memory = torch.zeros(
+                (depth, *shape), dtype=torch.int32, device="cpu", pin_memory=on_gpu
+            )
+        self._buffers = [(tensor, tensor.numpy()) for tensor in memory]
+        self._events = [torch.cuda.Event() for _ in range(depth)] if on_gpu else []
+        self.turn = 0
+
+    def __del__(self) -> None:
+        # torch's allocator does not know that a kernel may still be using this memory.
+        for event in getattr(self, "_events", ()):
+            if not torch.cuda.is_current_stream_capturing():
+                event.synchronize()
+
+    def acquire(self) -> tuple[torch.Tensor, np.ndarray]:
+        """This turn's buffer, as a tensor and as an array, holding what the device last wrote."""
+        if self._events:
+            self._events[self.turn].synchronize()
+        return self._buffers[self.turn]
+
+    def release(self) -> None:
+        """End the turn, after launching whatever uses its buffer."""
+        if self._events:
+            self._events[self.turn].record(torch.cuda.current_stream(self._device))
+        self.turn = (self.turn + 1) % len(self._buffers)
+
+
+def upload(values: Sequence[int] | np.ndarray, device: torch.device) -> torch.Tensor:
+    """`values` as an int64 tensor on `device`, without waiting for it."""
+    host = torch.tensor(values, dtype=torch.int64, device="cpu")
+    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)

@@ -1,0 +1,6 @@
+"""For testing an engine, a subclass or a drafter against the right answer."""
+
+from hybridstate.testing.oracle import Oracle, relative_error
+from hybridstate.testing.samples import random_tokens, random_weights
+
+__all__ = ["Oracle", "random_tokens", "random_weights", "relative_error"]
