@@ -1,6 +1,6 @@
 """One request's recurrent state, as a value that belongs to no cache."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 
@@ -14,3 +14,7 @@ class RequestState:
     #: `[layers, value_heads, value_dim, key_dim]`.
     ssm: torch.Tensor
     num_tokens: int
+    _: KW_ONLY
+    #: From a hybrid cache, each `[attention layers, tokens, kv_heads, dim]`.
+    keys: torch.Tensor | None = None
+    values: torch.Tensor | None = None
