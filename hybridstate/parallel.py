@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "HeadRange",
+    "conv_channels",
     "head_range",
     "join_inputs",
     "join_outputs",
@@ -218,11 +219,7 @@ _WEIGHT_AXES = {
 
 def _slice(mixer: Mixer, axis: _Axis, tensor: torch.Tensor, heads: HeadRange) -> torch.Tensor:
     whole = head_range(mixer, 0, 1)
-    if not (
-        isinstance(heads, HeadRange)
-        and _is_run(heads.keys, whole.keys)
-        and _is_run(heads.values, whole.values)
-    ):
+    if not _is_part(heads, whole):
         raise ConfigError(f"heads must come from head_range() for this mixer, not be {heads!r}")
     axis.check(tensor, mixer, whole, "the whole mixer")
     runs = axis.runs_in(tensor, mixer, heads)
@@ -257,8 +254,13 @@ def _any(tensors: Sequence[torch.Tensor | None]) -> bool:
     return any(tensor is not None for tensor in tensors)
 
 
-def _is_run(part: object, whole: range) -> bool:
-    return isinstance(part, range) and len(part) > 0 and whole[part.start : part.stop] == part
+def _is_part(heads: object, whole: HeadRange) -> bool:
+    """Whether `heads` is a run of value heads, with just the key heads that they use."""
+    if not (isinstance(heads, HeadRange) and isinstance(heads.values, range) and heads.values):
+        return False
+    first, last, group = heads.values[0], heads.values[-1], len(whole.values) // len(whole.keys)
+    keys = range(first // group, last // group + 1)
+    return heads == HeadRange(keys, whole.values[first : last + 1])
 
 
 def _share(items: range, index: int, count: int) -> range:
