@@ -5,7 +5,7 @@ Heads never talk to each other, so a rank runs an ordinary cache on its own head
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -47,7 +47,7 @@ def head_range(mixer: Mixer, rank: int, ranks: int) -> HeadRange:
 
     With more ranks than key heads, several ranks repeat a key head and share its value heads.
     """
-    ranks = whole_number("ranks", ranks, 1, MAX_HEADS)
+    _check_rank(rank, ranks)
     if ranks > _checked(mixer).value_heads:
         raise ConfigError(
             f"{ranks} ranks cannot share {mixer.value_heads} value heads; use at most that many"
@@ -63,8 +63,7 @@ def head_range(mixer: Mixer, rank: int, ranks: int) -> HeadRange:
 def kv_head_range(kv_heads: int, rank: int, ranks: int) -> range:
     """The KV heads that `rank` holds: its share, or one that it repeats if there are too few."""
     kv_heads = whole_number("kv_heads", kv_heads, 1, MAX_HEADS)
-    ranks = whole_number("ranks", ranks, 1, MAX_HEADS)
-    rank = whole_number("rank", rank, 0, ranks - 1)
+    _check_rank(rank, ranks)
     if ranks <= kv_heads:
         return _share(range(kv_heads), rank, ranks)
     head = next(head for head in range(kv_heads) if rank in _share(range(ranks), head, kv_heads))
@@ -72,7 +71,7 @@ def kv_head_range(kv_heads: int, rank: int, ranks: int) -> range:
 
 
 def shard_config(config: "CacheConfig", rank: int, ranks: int) -> "CacheConfig":
-    whole_number("rank", rank, 0, whole_number("ranks", ranks, 1, MAX_HEADS) - 1)
+    _check_rank(rank, ranks)
     mixer, attention = config.mixer, config.attention
     if mixer is not None:
         mixer = _resized(mixer, head_range(mixer, rank, ranks))
@@ -104,7 +103,7 @@ def slice_weights(mixer: Mixer, weights: MixerWeights, heads: HeadRange) -> Mixe
 
 def join_weights(mixer: Mixer, parts: Sequence[MixerWeights]) -> MixerWeights:
     """The parameters of the whole `mixer`, from those of every rank in rank order."""
-    _ranges(mixer, parts)
+    _count(parts)
     joined = {
         name: _join(mixer, axis, tensors)
         for name, axis in _WEIGHT_AXES.items()
@@ -132,22 +131,40 @@ def join_outputs(mixer: Mixer, parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return _join(mixer, _OUTPUT, parts)
 
 
-def slice_state(mixer: Mixer, state: "RequestState", heads: HeadRange) -> "RequestState":
-    """A copy of the state of `heads`, from that of the whole `mixer`."""
-    conv, ssm = _slice(mixer, _CONV, state.conv, heads), _slice(mixer, _SSM, state.ssm, heads)
-    return replace(state, conv=conv, ssm=ssm)
+def slice_state(
+    config: "CacheConfig", state: "RequestState", rank: int, ranks: int
+) -> "RequestState":
+    """A copy of what `config.shard(rank, ranks)` holds of a state of the whole `config`."""
+    _check_rank(rank, ranks)
+    sliced: dict[str, Any] = {}
+    if config.mixer is not None:
+        heads = head_range(config.mixer, rank, ranks)
+        for axis in _STATE_AXES:
+            sliced[axis.name] = _slice(config.mixer, axis, getattr(state, axis.name), heads)
+    for name in _KV_FIELDS:
+        if (tensor := getattr(state, name)) is not None:
+            total = _kv_heads(config)
+            _check_size(f"{name} of the whole model", tensor, _KV_DIM, [range(total)])
+            sliced[name] = _take(tensor, _KV_DIM, [kv_head_range(total, rank, ranks)])
+    return replace(state, **sliced)
 
 
-def join_states(mixer: Mixer, parts: Sequence["RequestState"]) -> "RequestState":
-    """The state of the whole `mixer`, from that of every rank in rank order."""
-    conv = _join(mixer, _CONV, [part.conv for part in parts])
-    ssm = _join(mixer, _SSM, [part.ssm for part in parts])
-    lengths = [part.num_tokens for part in parts]
+def join_states(config: "CacheConfig", parts: Sequence["RequestState"]) -> "RequestState":
+    """The state of the whole `config`, from that of every rank in rank order."""
+    ranks, lengths = _count(parts), [part.num_tokens for part in parts]
     if len(set(lengths)) > 1:
         raise ConfigError(
             f"the ranks' states hold {lengths} tokens; read them all at the same point"
         )
-    return replace(parts[0], conv=conv, ssm=ssm)
+    joined: dict[str, Any] = {}
+    if config.mixer is not None:
+        for axis in _STATE_AXES:
+            joined[axis.name] = _join(config.mixer, axis, [getattr(p, axis.name) for p in parts])
+    for name in _KV_FIELDS:
+        if _any(tensors := [getattr(part, name) for part in parts]):
+            held = [[kv_head_range(_kv_heads(config), rank, ranks)] for rank in range(ranks)]
+            joined[name] = _merge(name, tensors, _KV_DIM, held)
+    return replace(parts[0], **joined)
 
 
 def conv_channels(mixer: Mixer, heads: HeadRange) -> list[range]:
@@ -179,32 +196,19 @@ class _Axis:
     dim: int
     runs: Callable[[Mixer, HeadRange], list[range]]
 
-    def runs_in(self, tensor: torch.Tensor, mixer: Mixer, heads: HeadRange) -> list[range]:
+    def runs_in(self, tensor: object, mixer: Mixer, heads: HeadRange) -> list[range]:
         # Per-channel decay comes flat, or with its channels in a dimension of their own.
-        if self.runs is _decay_channels and tensor.ndim > self.dim + 1:
+        if self.runs is _decay_channels and getattr(tensor, "ndim", 0) > self.dim + 1:
             return _value_heads(mixer, heads)
         return self.runs(mixer, heads)
-
-    def check(self, tensor: object, mixer: Mixer, heads: HeadRange, owner: str) -> torch.Tensor:
-        if not isinstance(tensor, torch.Tensor):
-            raise ConfigError(
-                f"{self.name} of {owner} must be a tensor, not {type(tensor).__name__}"
-            )
-        size = sum(map(len, self.runs_in(tensor, mixer, heads)))
-        if tensor.ndim <= self.dim or tensor.shape[self.dim] != size:
-            raise ConfigError(
-                f"{self.name} of {owner} must have size {size} in dimension {self.dim}, but its "
-                f"shape is {list(tensor.shape)}; pass the whole model's mixer, and ranks in order"
-            )
-        return tensor
 
 
 _X = _Axis("x", 1, conv_channels)
 _A = _Axis("a", 1, _decay_channels)
 _B = _Axis("b", 1, _value_heads)
 _OUTPUT = _Axis("the output", 1, _value_heads)
-_CONV = _Axis("conv", 1, conv_channels)
-_SSM = _Axis("ssm", 1, _value_heads)
+_STATE_AXES = _Axis("conv", 1, conv_channels), _Axis("ssm", 1, _value_heads)
+_KV_FIELDS, _KV_DIM = ("keys", "values"), 2
 _WEIGHT_AXES = {
     name: _Axis(name, 0, runs)
     for name, runs in (
@@ -221,33 +225,64 @@ def _slice(mixer: Mixer, axis: _Axis, tensor: torch.Tensor, heads: HeadRange) ->
     whole = head_range(mixer, 0, 1)
     if not _is_part(heads, whole):
         raise ConfigError(f"heads must come from head_range() for this mixer, not be {heads!r}")
-    axis.check(tensor, mixer, whole, "the whole mixer")
-    runs = axis.runs_in(tensor, mixer, heads)
-    return torch.cat([tensor.narrow(axis.dim, run.start, len(run)) for run in runs], axis.dim)
+    label = f"{axis.name} of the whole mixer"
+    _check_size(label, tensor, axis.dim, axis.runs_in(tensor, mixer, whole))
+    return _take(tensor, axis.dim, axis.runs_in(tensor, mixer, heads))
 
 
 def _join(mixer: Mixer, axis: _Axis, parts: Sequence[torch.Tensor | None]) -> torch.Tensor:
-    # Keyed by where each piece starts, so that a repeated key head is taken once.
+    ranks = _count(parts)
+    held = [axis.runs_in(parts[0], mixer, head_range(mixer, rank, ranks)) for rank in range(ranks)]
+    return _merge(axis.name, parts, axis.dim, held)
+
+
+def _take(tensor: torch.Tensor, dim: int, runs: list[range]) -> torch.Tensor:
+    return torch.cat([tensor.narrow(dim, run.start, len(run)) for run in runs], dim)
+
+
+def _merge(name: str, parts: Sequence[object], dim: int, held: list[list[range]]) -> torch.Tensor:
+    # Keyed by where each piece starts, so that a repeated head is taken once.
     pieces: dict[int, torch.Tensor] = {}
     forms = []
-    for rank, (part, heads) in enumerate(zip(parts, _ranges(mixer, parts), strict=True)):
-        tensor = axis.check(part, mixer, heads, f"rank {rank} of {len(parts)}")
-        forms.append((tensor.select(axis.dim, 0).shape, tensor.dtype, tensor.device))
+    for rank, (part, runs) in enumerate(zip(parts, held, strict=True)):
+        tensor = _check_size(f"{name} of rank {rank} of {len(parts)}", part, dim, runs)
+        forms.append((tensor.select(dim, 0).shape, tensor.dtype, tensor.device))
         if forms[rank] != forms[0]:
             raise ConfigError(
-                f"{axis.name} must have the same other dimensions, dtype and device on every "
-                f"rank, but rank 0 has {forms[0]} and rank {rank} has {forms[rank]}"
+                f"{name} must have the same other dimensions, dtype and device on every rank, "
+                f"but rank 0 has {forms[0]} and rank {rank} has {forms[rank]}"
             )
-        runs = axis.runs_in(tensor, mixer, heads)
-        for run, piece in zip(runs, tensor.split(list(map(len, runs)), axis.dim), strict=True):
+        for run, piece in zip(runs, tensor.split(list(map(len, runs)), dim), strict=True):
             pieces.setdefault(run.start, piece)
-    return torch.cat([pieces[start] for start in sorted(pieces)], axis.dim)
+    return torch.cat([pieces[start] for start in sorted(pieces)], dim)
 
 
-def _ranges(mixer: Mixer, parts: Sequence[object]) -> list[HeadRange]:
+def _check_size(label: str, tensor: object, dim: int, runs: list[range]) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise ConfigError(f"{label} must be a tensor, not {type(tensor).__name__}")
+    size = sum(map(len, runs))
+    if tensor.ndim <= dim or tensor.shape[dim] != size:
+        raise ConfigError(
+            f"{label} must have size {size} in dimension {dim}, but its shape is "
+            f"{list(tensor.shape)}; pass the whole model's geometry, and ranks in order"
+        )
+    return tensor
+
+
+def _check_rank(rank: int, ranks: int) -> None:
+    whole_number("rank", rank, 0, whole_number("ranks", ranks, 1, MAX_HEADS) - 1)
+
+
+def _count(parts: Sequence[object]) -> int:
     if not parts:
         raise ConfigError("there is nothing to join; pass one part for each rank")
-    return [head_range(mixer, rank, len(parts)) for rank in range(len(parts))]
+    return len(parts)
+
+
+def _kv_heads(config: "CacheConfig") -> int:
+    if config.attention is None:
+        raise ConfigError("the state has keys and values; pass a config that has their attention")
+    return config.attention.kv_heads
 
 
 def _any(tensors: Sequence[torch.Tensor | None]) -> bool:

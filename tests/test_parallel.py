@@ -124,18 +124,36 @@ def test_slices_join_to_the_same_bits(mixer, ranks):
     for inputs in ((x, a, b), (x, a.flatten(1), b)):
         joined = join_inputs(mixer, [slice_inputs(mixer, *inputs, heads) for heads in held])
         assert all(map(same, joined, inputs))
-    parts = [slice_state(mixer, state, heads) for heads in held]
-    joined = join_states(mixer, parts)
+    config = CacheConfig(mixer, [0, 1])
+    parts = [slice_state(config, state, rank, ranks) for rank in range(ranks)]
+    joined = join_states(config, parts)
     assert same(joined.conv, state.conv) and same(joined.ssm, state.ssm) and joined.num_tokens == 9
     parts[0].ssm.zero_()
     assert state.ssm.all() and joined.ssm.all()
+
+
+@pytest.mark.parametrize("mixer", [DELTA, None], ids=str)
+@pytest.mark.parametrize(("kv_heads", "last"), [(4, 3), (2, 1), (1, 0)])
+def test_a_states_keys_and_values_follow_the_kv_heads(mixer, kv_heads, last):
+    config = CacheConfig(mixer, [0, 1] if mixer else [], attention=Attention([2], kv_heads, 8))
+    keys, values = torch.randn(2, 1, 9, kv_heads, 8)
+    recurrent = random_state(mixer) if mixer else RequestState(torch.empty(0), torch.empty(0), 9)
+    state = replace(recurrent, keys=keys, values=values)
+    parts = [slice_state(config, state, rank, 3) for rank in range(3)]
+    for rank, part in enumerate(parts):
+        assert part.values.shape[2] == config.shard(rank, 3).attention.kv_heads
+    assert same(parts[2].keys, keys[:, :, last:])
+    joined = join_states(config, parts)
+    assert same(joined.keys, keys) and same(joined.values, values) and same(joined.ssm, state.ssm)
+    with pytest.raises(ConfigError, match="pass a config that has their attention"):
+        slice_state(replace(config, attention=None), state, 0, 3)
 
 
 class Ranks:
     """One request in one layer, on a cache per rank, seen from outside as the whole mixer."""
 
     def __init__(self, config, weights, ranks):
-        self.mixer, self.held = config.mixer, ranges(config.mixer, ranks)
+        self.config, self.mixer, self.held = config, config.mixer, ranges(config.mixer, ranks)
         self.weights = [slice_weights(self.mixer, weights, heads) for heads in self.held]
         self.caches = [
             RecurrentCacheManager(config.shard(rank, ranks), device="cpu") for rank in range(ranks)
@@ -154,11 +172,11 @@ class Ranks:
         return join_outputs(self.mixer, outputs)
 
     def read(self):
-        return join_states(self.mixer, [cache.read("a") for cache in self.caches])
+        return join_states(self.config, [cache.read("a") for cache in self.caches])
 
     def write(self, state):
-        for cache, heads in zip(self.caches, self.held, strict=True):
-            cache.write("a", slice_state(self.mixer, state, heads))
+        for rank, cache in enumerate(self.caches):
+            cache.write("a", slice_state(self.config, state, rank, len(self.caches)))
 
 
 @pytest.mark.parametrize("mixer", MIXERS, ids=str)
@@ -201,8 +219,8 @@ def test_a_bad_rank_is_refused(rank, ranks, message):
 
 
 def test_parts_that_do_not_belong_together_are_refused():
-    held, state = ranges(DELTA, 2), random_state(DELTA)
-    first, second = (slice_state(DELTA, state, heads) for heads in held)
+    config, state = CacheConfig(DELTA, [0, 1]), random_state(DELTA)
+    first, second = (slice_state(config, state, rank, 2) for rank in range(2))
     for parts, message in [
         ([], "nothing to join"),
         ([first], "conv of rank 0 of 1 must have size 400"),
@@ -212,12 +230,12 @@ def test_parts_that_do_not_belong_together_are_refused():
         ([first, replace(second, ssm=second.ssm[:1])], "same other dimensions"),
     ]:
         with pytest.raises(ConfigError, match=message):
-            join_states(DELTA, parts)
+            join_states(config, parts)
     with pytest.raises(ConfigError, match="conv of the whole mixer must have size 400"):
-        slice_state(DELTA, first, held[0])
+        slice_state(config, first, 0, 2)
     for heads in (1, HeadRange(range(6), range(12)), HeadRange(range(1), range(8, 10))):
         with pytest.raises(ConfigError, match="heads must come from head_range"):
-            slice_state(DELTA, state, heads)
-    weights = [slice_weights(DELTA, random_weights(DELTA), heads) for heads in held]
+            slice_weights(DELTA, random_weights(DELTA), heads)
+    weights = [slice_weights(DELTA, random_weights(DELTA), heads) for heads in ranges(DELTA, 2)]
     with pytest.raises(ConfigError, match="D of rank 1 of 2 must be a tensor"):
         join_weights(DELTA, [replace(weights[0], D=weights[0].A_log), weights[1]])
