@@ -8,7 +8,14 @@ from hybridstate.errors import (
     StateFileError,
     StepError,
 )
-from hybridstate.managers import Extend, Frame, RecurrentCacheManager, Step, Verify
+from hybridstate.managers import (
+    Extend,
+    Frame,
+    HybridCacheManager,
+    RecurrentCacheManager,
+    Step,
+    Verify,
+)
 from hybridstate.memory import BufferSpec, MemoryPlan
 from hybridstate.mixers import Attention, GatedDelta, KimiDelta, Mamba2, MixerWeights
 from hybridstate.state import RequestState
@@ -22,6 +29,7 @@ __all__ = [
     "Extend",
     "Frame",
     "GatedDelta",
+    "HybridCacheManager",
     "HybridStateError",
     "KimiDelta",
     "Mamba2",

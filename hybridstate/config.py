@@ -16,6 +16,8 @@ MAX_WIDTH = 32
 MAX_HISTORY = 64
 MAX_REQUESTS = 2**20
 MAX_SLOTS = 2**24
+MAX_PAGES = 2**26
+MAX_PAGE_SIZE = 2**20
 MAX_STEP_TOKENS = 2**25
 MAX_LENGTH = 2**30
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -58,6 +60,11 @@ class CacheConfig:
     checkpoint_interval: int | None = None
     num_checkpoints: int = 0
     attention: Attention | None = None
+    #: Pages of keys and values, for a `HybridCacheManager`. With none, they are kept elsewhere.
+    num_pages: int = 0
+    page_size: int = 64
+    #: The most tokens in a request that has pages. It sizes the page table.
+    max_length: int = 2**18
     # What was derived last time, so that `replace` can tell it from a choice.
     _derived: tuple[tuple[str, int], ...] = field(default=(), repr=False, compare=False)
 
@@ -68,6 +75,9 @@ class CacheConfig:
         self._set_size("max_width", 1, MAX_WIDTH)
         self._set_size("max_open_steps", 1, 64)
         self._set_size("num_checkpoints", 0, MAX_SLOTS - MAX_REQUESTS)
+        self._set_size("num_pages", 0, MAX_PAGES)
+        self._set_size("page_size", 1, MAX_PAGE_SIZE)
+        self._set_size("max_length", 1, MAX_LENGTH)
         if self.checkpoint_interval is not None:
             self._set_size("checkpoint_interval", self.max_width, MAX_LENGTH)
         self._derive(

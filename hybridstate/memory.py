@@ -14,7 +14,7 @@ ROW_FIELDS = 16
 #: Rows of a state that share one `folded` cursor.
 CURSOR_ROWS = 16
 #: Numbers that the prompt kernel keeps per token and head, beside its two matrices.
-PROMPT_SCALARS = 4
+PROMPT_SCALARS = 5
 #: Steps that the host may be ahead of the device. The device's reports are this old when read.
 REPORT_LAG = 3
 
@@ -87,8 +87,12 @@ def checkpoint_marks(config: "CacheConfig") -> int:
     return reach // config.checkpoint_interval + 2
 
 
+def pages_per_request(config: "CacheConfig") -> int:
+    return min(config.num_pages, -(-config.max_length // config.page_size))
+
+
 def plan_memory(config: "CacheConfig") -> MemoryPlan:
-    specs = (*_state_buffers(config), *_step_buffers(config))
+    specs = (*_state_buffers(config), *_page_buffers(config), *_step_buffers(config))
     owners = {"slot": config.num_slots, "request": config.max_requests}
     return MemoryPlan(specs, sum(s.bytes // owners[s.per] for s in specs if s.per in owners))
 
@@ -134,6 +138,20 @@ def _state_buffers(config: "CacheConfig") -> list[BufferSpec]:
         BufferSpec("convolved", (tokens, mixer.conv_dim), dtype, "cache"),
         BufferSpec("prompt_matrices", matrices, torch.bfloat16, "cache"),
         BufferSpec("prompt_scalars", (heads, PROMPT_SCALARS, tokens), torch.float32, "cache"),
+    ]
+
+
+def _page_buffers(config: "CacheConfig") -> list[BufferSpec]:
+    attention = config.attention
+    if attention is None or not (attention.layers and config.num_pages):
+        return []
+    page = (config.page_size, attention.kv_heads, attention.head_dim)
+    shape = (len(attention.layers), config.num_pages, *page)
+    table = (config.max_requests, pages_per_request(config))
+    return [
+        BufferSpec("keys", shape, config.dtype, "page", layered=True),
+        BufferSpec("values", shape, config.dtype, "page", layered=True),
+        BufferSpec("page_table", table, torch.int32, "request"),
     ]
 
 

@@ -1,6 +1,6 @@
 """The life of a request: allocate, read, write, fork, flush and free."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 import torch
@@ -15,12 +15,15 @@ from hybridstate.managers.rows import ring_of
 from hybridstate.managers.step import CONVOLVE, RECUR, capturing
 from hybridstate.managers.steps import Steps
 from hybridstate.memory import BufferSpec
+from hybridstate.pools.pages import PagePool
 from hybridstate.pools.states import StatePool
 from hybridstate.state import RequestState
 
 
 class RequestManager:
     """The half of a cache manager that holds requests. A request is named by any hashable id."""
+
+    _paged = False
 
     def __init__(
         self,
@@ -35,6 +38,8 @@ class RequestManager:
         self.buffers = Buffers(config, self.device, backend=backend, make_buffer=self.make_buffer)
         self.backend = self.buffers.backend
         self._pool = StatePool(self.buffers)
+        self._pages = PagePool(self.buffers, self._paged)
+        self._max_length = config.max_length if self._paged else MAX_LENGTH
         self._requests = Requests(config.max_requests)
         self._steps = Steps(self.buffers, self._requests, self._stages())
 
@@ -81,22 +86,35 @@ class RequestManager:
         `slot`. A request leaves its state there only through `flush`.
         """
         num_tokens = whole_number("num_tokens", num_tokens, 0, MAX_LENGTH, StepError)
+        if num_tokens and self._paged:
+            raise StepError(
+                "a slot holds no keys or values, so this cache cannot adopt one; use write, fork "
+                "or allocate_from_prefix"
+            )
         if num_tokens and slot is None:
             raise StepError("num_tokens > 0 adopts the contents of a slot; name it with slot=")
-        slot, ring = self._claim(request, slot)
+        slot = self._vet(request, slot)
+        ring = self._claim(request, slot)
         reset(self.buffers, slot, ring=ring, num_tokens=num_tokens)
-        self._requests.lengths.start(ring, num_tokens, num_tokens, self._steps.serial)
+        self._start(ring, num_tokens, num_tokens)
         return self._announce(request, slot, ring)
 
     def fork(self, source: Hashable, request: Hashable, *, slot: int | None = None) -> int:
         """Add `request` as a copy of `source`, and return its slot."""
         origin, lengths = self._ring(source), self._requests.lengths
         self._requests.require_ready(np.array([origin]))
-        slot, ring = self._claim(request, slot)
+        slot = self._vet(request, slot)
+
+        def inherited() -> tuple[np.ndarray, int]:
+            pages = self._pages.of(origin)[: self._pages.pages_for(int(lengths.upper(origin)))]
+            return pages, int(lengths.lower[origin])
+
+        self._find_pages(lambda: self._pages.num_copied(*inherited()), "the fork")
+        ring = self._claim(request, slot)
         reset(self.buffers, slot, ring=ring, num_tokens=1)
         self._pool.copy((self.slot(source), origin), (slot, ring))
-        bounds = int(lengths.lower[origin]), int(lengths.upper(origin))
-        lengths.start(ring, *bounds, self._steps.serial)
+        self._pages.inherit(ring, *inherited())
+        self._start(ring, int(lengths.lower[origin]), int(lengths.upper(origin)))
         return self._announce(request, slot, ring)
 
     def free(self, request: Hashable) -> None:
@@ -114,16 +132,23 @@ class RequestManager:
         conv, ssm = self._pool.read(self._requests.slots[rings], rings)
         if int(self.buffers["owed"][rings[0]]) == table.OWES_RUN:
             raise StepError(f"request {request!r}: {table.FAULTS[table.NOT_RUN]}")
-        return RequestState(conv[:, 0], ssm[:, 0], self.length(request))
+        length = self.length(request)
+        return RequestState(conv[:, 0], ssm[:, 0], length, **self._pages.read(rings[0], length))
 
     def write(self, request: Hashable, state: RequestState) -> None:
         """Replace a request's state, converting dtype and device. An open step skips its row."""
         self._refuse_capture("write")
         ring = self._ring(request)
-        self._pool.check_fits(state)
-        self._steps.release(ring)
+        self._check_fits(request, state)
+        pages = self._pages
+        needed = pages.pages_for(state.num_tokens)
+        self._require_pages(lambda: needed - pages.num_private(ring), "the state")
+        self._clear(ring)
+        self._find_pages(lambda: needed, "the state")
+        pages.resize(ring, state.num_tokens)
+        pages.write(ring, state)
         self._pool.write(self.slot(request), ring, state)
-        self._requests.lengths.start(ring, state.num_tokens, state.num_tokens, self._steps.serial)
+        self._start(ring, state.num_tokens, state.num_tokens)
 
     def flush(self, requests: Iterable[Hashable] | None = None) -> None:
         """Bring the `ssm` and `conv` buffers up to date for these requests, by default all."""
@@ -151,7 +176,20 @@ class RequestManager:
         if capturing(self.buffers):
             raise StepError(f"{call} cannot be captured in a graph; call it between replays")
 
-    def _claim(self, request: Hashable, slot: int | None) -> tuple[int, int]:
+    def _check_length(self, request: Hashable, length: int) -> None:
+        if length > self._max_length:
+            raise CapacityError(
+                f"request {request!r} would pass the limit of {self._max_length:,} tokens; free it"
+                + (", or raise max_length" if self._paged else "")
+            )
+
+    def _check_fits(self, request: Hashable, state: RequestState) -> None:
+        self._pool.check_fits(state)
+        self._pages.check_fits(state)
+        self._check_length(request, state.num_tokens)
+
+    def _vet(self, request: Hashable, slot: int | None) -> int:
+        """The slot that a new request may claim."""
         self._refuse_capture("allocate")
         try:
             if request in self:
@@ -171,9 +209,21 @@ class RequestManager:
             raise StepError(
                 f"slot {slot} is held by {(holders or ['a checkpoint'])[0]}; choose another"
             )
-        ring = pool.rings.take()
-        self._requests.add(request, ring, pool.slots.take(slot))
-        return slot, ring
+        return slot
+
+    def _claim(self, request: Hashable, slot: int) -> int:
+        ring = self._pool.rings.take()
+        self._requests.add(request, ring, self._pool.slots.take(slot))
+        return ring
+
+    def _start(self, ring: int, lower: int, upper: int) -> None:
+        """Note that a ring has a new state, with a length between these bounds."""
+        self._requests.lengths.start(ring, lower, upper, self._steps.serial)
+
+    def _clear(self, ring: int) -> None:
+        """Give up all that belongs to a ring's present state."""
+        self._steps.release(ring)
+        self._pages.resize(ring, 0)
 
     def _announce(self, request: Hashable, slot: int, ring: int) -> int:
         try:
@@ -184,10 +234,42 @@ class RequestManager:
         return slot
 
     def _discard(self, ring: int) -> None:
-        self._steps.release(ring)
+        self._clear(ring)
         self._requests.remove(ring)
         self._pool.rings.give(ring)
         self._pool.slots.give(int(self._requests.slots[ring]))
+
+    def _require_pages(self, needed: Callable[[], int], what: str) -> None:
+        """Raise unless `needed()` pages are unused. Waiting for the device comes last."""
+        pages = self._pages
+        if needed() > pages.num_empty:
+            self._return_surplus()
+            if needed() > pages.num_unused:
+                self._learn_lengths()
+            if needed() > pages.num_unused:
+                raise CapacityError(
+                    f"{what} needs {needed():,} more pages, and {pages.num_unused:,} of num_pages="
+                    f"{self.config.num_pages:,} are free; free or offload a request, or raise "
+                    "num_pages"
+                )
+
+    def _find_pages(self, needed: Callable[[], int], what: str) -> None:
+        """Have `needed()` pages empty, or raise."""
+        self._require_pages(needed, what)
+
+    def _learn_lengths(self) -> None:
+        """Make the bounds as tight as they can be, waiting for the device if that could help."""
+        requests = self._requests
+        rings = np.fromiter(requests.ids, np.int64)
+        loose = requests.lengths.lower[rings] < requests.lengths.upper(rings)
+        if (loose & (requests.status[rings] != UNPROMOTED)).any():
+            self._settle()
+        self._return_surplus()
+
+    def _return_surplus(self) -> None:
+        """Give back the pages of drafts that are known to be rejected."""
+        rings = np.flatnonzero(self._pages.held)
+        self._pages.shrink(rings, -(-self._requests.lengths.upper(rings) // self._pages.page_size))
 
     def _settle(self) -> np.ndarray:
         """Wait for every ring's committed tokens, and make the host's bounds exact."""

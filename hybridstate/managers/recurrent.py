@@ -11,6 +11,7 @@ from hybridstate.config import MAX_LENGTH, CacheConfig
 from hybridstate.errors import CapacityError, StepError, whole_number
 from hybridstate.kernels import functions
 from hybridstate.kernels import rows as table
+from hybridstate.kernels.paged import backend_of
 from hybridstate.managers.base import RequestManager
 from hybridstate.managers.promotion import Entries, Promoter, entry_count
 from hybridstate.managers.rows import Plan, Row, plan_rows
@@ -37,6 +38,7 @@ class RecurrentCacheManager(RequestManager):
     ) -> None:
         super().__init__(config, device, backend=backend)
         self._promoter = Promoter(self._steps)
+        self._kernels = backend_of(self.buffers)
 
     def on_promote(self, step: Step, kept: Tensor) -> None:
         """Hook: the step's Verify rows are committed. It is captured with a captured `promote`.
@@ -66,6 +68,16 @@ class RecurrentCacheManager(RequestManager):
         self._steps.admit(plan, frame)
         self._reserve(plan)
         return self._steps.begin(plan, frame)
+
+    def positions(self, step: Step) -> Tensor:
+        """Each token's position, int64 `[tokens]`: row start plus depth. Padding is 0."""
+        self._steps.require_open(step)
+        self._steps.recording(step)
+        out = torch.empty(step.num_tokens, dtype=torch.int64, device=self.device)
+        if step.num_tokens:
+            self._kernels.positions(self.buffers, step._launch, out)
+        step._gave_positions = True
+        return out
 
     def forward(
         self,
@@ -104,7 +116,7 @@ class RecurrentCacheManager(RequestManager):
         *,
         out: Tensor | None = None,
     ) -> Tensor:
-        """The recurrence on convolved `q, k, v`, each `[tokens, heads, dim]` (see `mixer.split`)."""
+        """The recurrence on convolved `q, k, v`, each `[tokens, heads, dim]` (`mixer.split`)."""
         rows = self._enter(step, layer, RECUR)
         result = functions.recur(self.buffers, layer, rows, weights, q, k, v, a, b, out)
         return self._leave(step, layer, RECUR, result, out)
@@ -216,11 +228,11 @@ class RecurrentCacheManager(RequestManager):
     def _reserve(self, plan: Plan) -> None:
         """The last checks of `begin_step`: is there room for all that the step may commit?"""
         config, lengths = self.config, self._requests.lengths
-        if (too_long := lengths.upper(plan.rings) + plan.widths > MAX_LENGTH).any():
-            raise CapacityError(
-                f"request {plan.rows[int(too_long.argmax())].request!r} would pass the limit of "
-                f"{MAX_LENGTH:,} tokens; free it"
-            )
+        ends = lengths.upper(plan.rings) + plan.widths
+        if np.count_nonzero(ends > self._max_length):
+            self._learn_lengths()
+            ends = lengths.upper(plan.rings) + plan.widths
+            self._check_length(plan.rows[int(ends.argmax())].request, int(ends.max()))
         targets = set()
         for number, checkpoint in plan.checkpoints.items():
             name = f"the checkpoint of request {plan.rows[number].request!r}"
@@ -236,6 +248,13 @@ class RecurrentCacheManager(RequestManager):
                     f"{name} would overwrite slot {slot}, which is in use; choose another"
                 )
             targets.add(slot)
+        self._reserve_pages(plan)
+
+    def _reserve_pages(self, plan: Plan) -> None:
+        """Give each row pages for its longest outcome, or raise."""
+
+    def _commit_pages(self, step: Step) -> None:
+        """Keep the keys and values of what the step accepted."""
 
     def _enter(self, step: Step, layer: int, stages: int) -> table.Rows:
         self.buffers._index(layer)
@@ -264,6 +283,7 @@ class RecurrentCacheManager(RequestManager):
 
     def _promote(self, step: Step, given: dict[str, Entries | None], first_row: int | None) -> None:
         self._promoter.promote(step, given, first_row)
+        self._commit_pages(step)
         if step.rows:
             self._steps.end(step, "is already promoted; begin a new one")
         elif step._frame is not None:

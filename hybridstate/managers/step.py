@@ -46,6 +46,7 @@ class Step:
         self._ran: dict[int, int] = {}
         self._borrowed: set[int] = set()
         self._started = False
+        self._gave_positions = False
         self._device_trees = False
         self._ended: str | None = None
 
@@ -59,8 +60,8 @@ class Step:
         buffers, frame, recording = self._steps.buffers, self._frame, self._steps.recording(self)
         if frame is not None and not frame.trees:
             raise StepError("this frame holds only chains; make it with trees=True")
-        if self._started and self.rows:
-            raise StepError("set_parents must come before the step's first layer")
+        if (self._started or self._gave_positions) and self.rows:
+            raise StepError("set_parents must come before the step's first layer and its positions")
         by_row = self._by_row(parents)
         check_parents(buffers, parents, len(self._launch.table) if by_row else self._num_waiting)
         widest = self._plan.widths[self._plan.waits].max(initial=0)

@@ -1,0 +1,155 @@
+"""The cache manager that also holds the attention layers' keys and values, in pages."""
+
+from collections.abc import Hashable
+from numbers import Real
+
+import numpy as np
+import torch
+
+from hybridstate.config import MAX_LENGTH, CacheConfig
+from hybridstate.errors import ConfigError, StepError, whole_number
+from hybridstate.kernels.checks import check_tensor, output
+from hybridstate.kernels.functions import resume
+from hybridstate.kernels.paged import MAX_HEAD_DIM
+from hybridstate.managers.recurrent import RecurrentCacheManager
+from hybridstate.managers.rows import Plan
+from hybridstate.managers.step import ATTEND, Step
+from hybridstate.mixers import Attention
+
+Tensor = torch.Tensor
+
+
+class HybridCacheManager(RecurrentCacheManager):
+    """A `RecurrentCacheManager` with paged keys and values. One `promote` commits both kinds."""
+
+    _paged = True
+
+    def __init__(
+        self,
+        config: CacheConfig,
+        device: torch.device | str | int | None = None,
+        *,
+        backend: str | None = None,
+    ) -> None:
+        self._attention = _pageable_attention(config)
+        self._attention_layers = {layer: i for i, layer in enumerate(self._attention.layers)}
+        super().__init__(config, device, backend=backend)
+
+    @property
+    def free_pages(self) -> int:
+        """Pages that no request holds. Those of stored prefixes count, unless they are in use.
+
+        It does not wait: pages of drafts that only the device knows to be rejected count later.
+        """
+        self._return_surplus()
+        return self._pages.num_unused
+
+    def attend(
+        self,
+        step: Step,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Store `k` and `v`, `[tokens, kv_heads, dim]`; attend with `q`, `[tokens, heads, dim]`.
+
+        A token sees its request's committed tokens, its ancestors in the row, and itself.
+        """
+        attention, dtypes = self._attention, (self.config.dtype,)
+        try:
+            index = self._attention_layers[layer]
+        except (KeyError, TypeError):
+            raise StepError(
+                f"layer {layer!r} is not an attention layer of this cache; "
+                f"config.attention.layers is {list(attention.layers)}"
+            ) from None
+        rows = self._steps.enter(step, layer, ATTEND)
+        tokens, kv_heads, dim = rows.num_tokens, attention.kv_heads, attention.head_dim
+        heads = q.shape[1] if isinstance(q, Tensor) and q.ndim == 3 else kv_heads
+        if not heads or heads % kv_heads:
+            raise StepError(
+                f"q must be [tokens, heads, dim] with a whole multiple of kv_heads={kv_heads} "
+                f"heads, not {list(q.shape)}"
+            )
+        for name, tensor, count in (("q", q, heads), ("k", k, kv_heads), ("v", v, kv_heads)):
+            check_tensor(name, tensor, (tokens, count, dim), dtypes, self.device)
+        if scale is None:
+            scale = attention.scale or dim**-0.5
+        elif isinstance(scale, bool) or not isinstance(scale, Real) or not 0 < scale < 1e38:
+            raise StepError(f"scale must be a positive number, or None, not {scale!r}")
+        out = output(self.buffers, out, q.shape, (q, k, v))
+        if tokens:
+            window = attention.sliding_window or MAX_LENGTH
+            self._kernels.attend(self.buffers, index, rows, (q, k, v), float(scale), window, out)
+        self._steps.leave(step, layer, ATTEND)
+        return out
+
+    def truncate(self, request: Hashable, num_tokens: int) -> None:
+        """Forget all but the first `num_tokens` tokens. Only for a cache with no mixer."""
+        self._refuse_capture("truncate")
+        if self.config.mixer is not None:
+            raise StepError(
+                "a recurrent state cannot be truncated; put tokens that may be dropped in a Verify "
+                "row, or start again from a checkpoint"
+            )
+        ring, pages = self._ring(request), self._pages
+        self._requests.require_ready(np.array([ring]))
+        num_tokens = whole_number("num_tokens", num_tokens, 0, self.length(request), StepError)
+        last = pages.of(ring)[num_tokens // pages.page_size : pages.pages_for(num_tokens)]
+        if len(last) and pages.is_shared(last[0]):  # others may need its tokens past the cut
+            self._find_pages(lambda: 1, "truncating inside a shared page")
+            pages.resize(ring, num_tokens - num_tokens % pages.page_size)
+            pages.append_copies(ring, last)
+        pages.resize(ring, num_tokens)
+        self._steps.release(ring)
+        resume(self.buffers, self.slot(request), ring, num_tokens)
+        self._start(ring, num_tokens, num_tokens)
+
+    def _stages(self) -> dict[int, int]:
+        stages = super()._stages()
+        return stages | {layer: stages.get(layer, 0) | ATTEND for layer in self._attention_layers}
+
+    def _reserve_pages(self, plan: Plan) -> None:
+        pages, rings, lengths = self._pages, plan.rings, self._requests.lengths
+
+        def counts() -> np.ndarray:
+            return -(-(lengths.upper(rings) + plan.widths) // pages.page_size)
+
+        if np.count_nonzero(counts() > pages.held[rings]):
+            self._find_pages(lambda: int((counts() - pages.held[rings]).clip(0).sum()), "the step")
+            pages.grow(rings, counts())
+
+    def _commit_pages(self, step: Step) -> None:
+        if step._launch.trees:
+            self._kernels.gather_paths(self.buffers, step._launch)
+
+
+def _pageable_attention(config: CacheConfig) -> Attention:
+    if not isinstance(config, CacheConfig):
+        raise ConfigError(f"config must be a CacheConfig, not {config!r}")
+    attention = config.attention
+    if attention is None or not attention.layers:
+        raise ConfigError(
+            "config.attention names no layer; give it an Attention, or use a RecurrentCacheManager"
+        )
+    if attention.latent:
+        raise ConfigError(
+            "latent attention (MLA) is not supported by the paged cache; keep the recurrent layers "
+            "in a RecurrentCacheManager, beside your own attention"
+        )
+    if attention.head_dim > MAX_HEAD_DIM:
+        raise ConfigError(
+            f"attention's head_dim is {attention.head_dim} and the paged cache takes up to "
+            f"{MAX_HEAD_DIM}; use a RecurrentCacheManager beside your own attention"
+        )
+    if not config.num_pages:
+        pages = config.max_requests * -(-4096 // config.page_size)
+        raise ConfigError(
+            f"this config plans no pages; set num_pages, such as num_pages={pages} for 4,096 "
+            "tokens in each request"
+        )
+    return attention

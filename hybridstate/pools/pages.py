@@ -1,0 +1,155 @@
+"""Pages of keys and values, and which requests and stored prefixes hold each."""
+
+import numpy as np
+import torch
+
+from hybridstate.errors import StepError
+from hybridstate.kernels import Buffers
+from hybridstate.memory import pages_per_request
+from hybridstate.pools.staging import upload
+from hybridstate.state import RequestState
+
+Tensor = torch.Tensor
+
+
+class PagePool:
+    """Unless `paged`, tokens need no pages, so that every method does nothing.
+
+    Requests share only pages that are full. The one exception is read-only: a stored prefix may end
+    inside a page that its first owner goes on filling.
+    """
+
+    def __init__(self, buffers: Buffers, paged: bool) -> None:
+        config = buffers.config
+        self.buffers, self.page_size = buffers, config.page_size
+        #: The buffers in use, named like the fields of a `RequestState`.
+        self.names = ("keys", "values") if paged else ()
+        #: The number of pages of each ring.
+        self.held = np.zeros(config.max_requests, np.int64)
+        count, columns = (config.num_pages, pages_per_request(config)) if paged else (0, 0)
+        self._table = np.zeros((config.max_requests, columns), np.int32)
+        self._free = list(reversed(range(count)))
+        self._users, self._keepers = np.zeros((2, count), np.int32)
+
+    @property
+    def num_empty(self) -> int:
+        return len(self._free)
+
+    @property
+    def num_unused(self) -> int:
+        """Empty pages, and those that only evictable prefixes keep."""
+        return len(self._users) - int(np.count_nonzero(self._users))
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size) if self.names else 0
+
+    def of(self, ring: int) -> np.ndarray:
+        return self._table[ring, : self.held[ring]].copy()
+
+    def num_private(self, ring: int) -> int:
+        """Pages that become unused if this ring gives them up."""
+        return int(np.count_nonzero(self._users[self.of(ring)] == 1))
+
+    def is_shared(self, page: int) -> bool:
+        return bool(self._users[page] + self._keepers[page] > 1)
+
+    def hold(self, pages: np.ndarray, change: int, *, evictable: bool = False) -> None:
+        """Add (1) or remove (-1) a holder of each of these distinct pages."""
+        (self._keepers if evictable else self._users)[pages] += change
+        if change < 0:
+            self._free += pages[self._users[pages] + self._keepers[pages] == 0][::-1].tolist()
+
+    def grow(self, rings: np.ndarray, counts: np.ndarray) -> None:
+        """Bring each ring up to its count, from empty pages of which there are enough."""
+        cells = _spans(rings, self.held[rings], counts)
+        if len(cells[0]):
+            pages = np.array(self._free[: -len(cells[0]) - 1 : -1])
+            del self._free[-len(pages) :]
+            self._assign(*cells, pages)
+            self.held[rings] = np.maximum(self.held[rings], counts)
+
+    def shrink(self, rings: np.ndarray, counts: np.ndarray) -> None:
+        """Bring each ring down to its count. No two of them may give up the same page."""
+        self.hold(self._table[_spans(rings, counts, self.held[rings])], -1)
+        self.held[rings] = np.minimum(self.held[rings], counts)
+
+    def resize(self, ring: int, tokens: int) -> None:
+        if self.names:
+            rings, counts = np.array([ring]), np.array([self.pages_for(tokens)])
+            self.shrink(rings, counts)
+            self.grow(rings, counts)
+
+    def num_copied(self, pages: np.ndarray, tokens: int) -> int:
+        """The empty pages that `inherit` takes."""
+        return len(pages[tokens // self.page_size :])
+
+    def inherit(self, ring: int, pages: np.ndarray, tokens: int) -> None:
+        """Give a ring with no pages these: shared where `tokens` fill them, and copied after."""
+        if not len(pages):
+            return
+        shared = pages[: tokens // self.page_size]
+        self._assign(np.full(len(shared), ring), np.arange(len(shared)), shared)
+        self.held[ring] = len(shared)
+        self.append_copies(ring, pages[len(shared) :])
+
+    def append_copies(self, ring: int, pages: np.ndarray) -> None:
+        first = int(self.held[ring])
+        self.grow(np.array([ring]), np.array([first + len(pages)]))
+        for source, target in zip(pages.tolist(), self.of(ring)[first:].tolist(), strict=True):
+            for name in self.names:
+                self.buffers[name][:, target].copy_(self.buffers[name][:, source])
+
+    def places(self, ring: int, tokens: int) -> tuple[Tensor, Tensor]:
+        """The page of each of a ring's first tokens, and its place in that page."""
+        index = torch.arange(tokens, device=self.buffers.device)
+        return self.buffers["page_table"][ring][
+            index // self.page_size
+        ].long(), index % self.page_size
+
+    def read(self, ring: int, tokens: int) -> dict[str, Tensor]:
+        if not self.names:
+            return {}
+        pages, places = self.places(ring, tokens)
+        return {name: self.buffers[name][:, pages, places] for name in self.names}
+
+    @torch.no_grad()
+    def write(self, ring: int, state: RequestState) -> None:
+        for name in self.names:
+            pool, (pages, places) = self.buffers[name], self.places(ring, state.num_tokens)
+            pool[:, pages, places] = getattr(state, name).to(pool)
+
+    def shape(self, tokens: int) -> tuple[int, ...]:
+        """Of one request's keys, or its values."""
+        layers, _, _, *head = self.buffers["keys"].shape
+        return (layers, tokens, *head)
+
+    def check_fits(self, state: RequestState) -> None:
+        for name in self.names:
+            tensor, shape = getattr(state, name, None), self.shape(state.num_tokens)
+            if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+                raise StepError(
+                    f"this cache has attention layers, so state.{name} must be a floating-point "
+                    "tensor; read the state from a HybridCacheManager"
+                )
+            if tensor.shape != shape:
+                raise StepError(
+                    f"state.{name} has shape {list(tensor.shape)}, but this cache's [attention "
+                    f"layers, num_tokens, kv_heads, head_dim] is {list(shape)}; the state comes "
+                    "from another model, rank or layout"
+                )
+
+    def _assign(self, rings: np.ndarray, columns: np.ndarray, pages: np.ndarray) -> None:
+        self._table[rings, columns] = pages
+        self._users[pages] += 1
+        cells = rings * self._table.shape[1] + columns
+        index, values = upload(np.stack([cells, pages]), self.buffers.device)
+        self.buffers["page_table"].view(-1).index_copy_(0, index, values.int())
+
+
+def _spans(
+    rings: np.ndarray, starts: np.ndarray, stops: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The index in the table of each ring's columns from its start to its stop."""
+    sizes = np.maximum(stops - starts, 0)
+    ends = sizes.cumsum()
+    return rings.repeat(sizes), np.arange(sizes.sum()) + (starts + sizes - ends).repeat(sizes)
