@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
-from hybridstate.config import CacheConfig
 from hybridstate.spec.request import Request
+
+if TYPE_CHECKING:
+    from hybridstate.spec.worker import SpecWorker
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +50,8 @@ class Drafter:
     #: Whether the hooks get the target's hidden states.
     needs_hidden: bool = False
 
-    def attach(self, config: CacheConfig, device: torch.device, *, graphs: bool) -> None:
-        """A worker takes this drafter on. `config` is the target's cache's."""
+    def attach(self, worker: "SpecWorker") -> None:
+        """A worker takes this drafter on: the time to size buffers by `worker.cache.config`."""
 
     def draft(self, requests: Sequence[Request]) -> Draft | Sequence[Sequence[int]]:
         """A `Draft`, or per request a list of up to `width - 1` tokens to follow its output."""

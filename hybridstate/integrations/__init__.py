@@ -1,0 +1,1 @@
+"""Other projects' interfaces. Each is imported only on demand."""

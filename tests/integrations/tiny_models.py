@@ -1,0 +1,159 @@
+"""Tiny random models in which the recurrent state matters, and transformers' tokens for them."""
+
+import copy
+from functools import cache
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+from hybridstate.integrations.transformers import MTPHead  # noqa: E402
+
+# One geometry per mixer and one width, since a GPU compiles kernels for each.
+MAX_WIDTH = 8
+COMMON = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+QWEN = COMMON | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+}
+NEMOTRON = COMMON | {
+    "hybrid_override_pattern": "M*-M",
+    "head_dim": 32,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 32,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 32,
+}
+GRANITE = COMMON | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "mamba_n_heads": 4,
+    "mamba_d_head": 32,
+    "mamba_d_state": 16,
+    "mamba_n_groups": 2,
+    "mamba_chunk_size": 32,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 128,
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 1.5,
+    "logits_scaling": 2.0,
+}
+MODELS = {
+    "qwen3_5": ("Qwen3_5ForCausalLM", QWEN),
+    "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", QWEN | EXPERTS),
+    "qwen3_5_vision": (
+        "Qwen3_5ForConditionalGeneration",
+        {"text_config": QWEN, "vision_config": VISION},
+    ),
+    "qwen3_next": ("Qwen3NextForCausalLM", QWEN | EXPERTS),
+    "nemotron_h": ("NemotronHForCausalLM", NEMOTRON),
+    "granite": ("GraniteMoeHybridForCausalLM", GRANITE),
+    "qwen3": ("Qwen3ForCausalLM", COMMON | {"num_hidden_layers": 1, "head_dim": 32}),
+    "llama": ("LlamaForCausalLM", COMMON | {"num_hidden_layers": 1, "head_dim": 32}),
+}
+_chance = torch.Generator().manual_seed(0)
+PROMPTS = [torch.randint(256, (n,), generator=_chance).tolist() for n in (1, 2, 63, 300)]
+
+
+@torch.no_grad()
+def randomise(module):
+    """With the default weights, a wrong state hardly ever changes a token."""
+    for name, parameter in module.named_parameters():
+        if name.endswith("A_log"):
+            parameter.uniform_(0.02, 0.2).log_()
+        elif name.endswith("dt_bias"):
+            parameter.fill_(-1)
+        elif parameter.ndim > 1:
+            parameter.normal_(std=1 if "embed" in name else parameter.shape[-1] ** -0.5)
+        else:
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return module
+
+
+@cache
+def tiny_model(family, device="cpu"):
+    if device != "cpu":
+        return copy.deepcopy(tiny_model(family)).to(device)
+    name, options = MODELS[family]
+    kind = getattr(transformers, name)
+    torch.manual_seed(0)
+    return randomise(kind(kind.config_class(**copy.deepcopy(options)))).eval()
+
+
+def greedy(model, prompts, count):
+    """transformers' own tokens."""
+    longest = max(map(len, prompts))
+    padded = torch.tensor([[-1] * (longest - len(p)) + p for p in prompts], device=model.device)
+    output = model.generate(
+        padded.clamp(min=0),
+        attention_mask=(padded >= 0).long(),
+        max_new_tokens=count,
+        do_sample=False,
+    )
+    return output[:, longest:].tolist()
+
+
+@cache
+def expected(family, count=256):
+    return greedy(tiny_model(family), PROMPTS, count)
+
+
+@torch.no_grad()
+def sibling(model):
+    """A model that often agrees with `model`."""
+    other, chance = copy.deepcopy(model), torch.Generator().manual_seed(1)
+    weight = other.lm_head.weight
+    weight += 0.01 * torch.randn(weight.shape, generator=chance).to(weight.device)
+    return other
+
+
+@torch.no_grad()
+def tiny_head(family, device, num_layers=1):
+    """MTP layers that lean on the newest token, as the target does, and so are sometimes right."""
+    torch.manual_seed(2)
+    weights = randomise(MTPHead(tiny_model(family), num_layers)).state_dict()
+    weights["fc.weight"][:, :64] += 5 * torch.eye(64)
+    head = MTPHead(tiny_model(family, device), num_layers)
+    head.load_state_dict(weights)
+    return head
+
+
+def assert_idle(worker):
+    assert worker.idle
+    for holder in (worker, worker.drafter):
+        if (held := getattr(holder, "cache", None)) is not None:
+            held.check()
+            assert not held.requests
+            assert (held.free_slots, held.free_pages) == (
+                held.config.num_slots,
+                held.config.num_pages,
+            )
