@@ -12,11 +12,13 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from fractions import Fraction
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Literal, NoReturn
 
 import torch
 
-from hybridstate.config import MAX_REQUESTS, MAX_WIDTH, CacheConfig
+from hybridstate.config import MAX_LENGTH, MAX_REQUESTS, MAX_WIDTH, CacheConfig
 from hybridstate.errors import CapacityError, HybridStateError
 from hybridstate.mixers import MAX_HEADS
 from hybridstate.model_config import DTYPE_NAMES
@@ -190,7 +192,47 @@ def _plan_as_text(
     return "\n\n".join(blocks)
 
 
-_COMMANDS = (_add_plan,)
+def _add_generate(commands: "argparse._SubParsersAction[_Parser]") -> None:
+    about = "generate text from a checkpoint, speculatively"
+    parser = commands.add_parser("generate", help=about, description=about)
+    parser.set_defaults(run=lambda arguments: _with_transformers("command").run(arguments))
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, or a repository on the hub")
+    add("--prompt", action="append", required=True, metavar="TEXT", help="repeat it for a batch")
+    add("--chat", action="store_true", help="put each prompt in the chat template")
+    add("--max-new-tokens", type=_whole(0, MAX_LENGTH), default=256, metavar="N", help="(256)")
+    draft = parser.add_mutually_exclusive_group().add_argument
+    draft("--draft", choices=("suffix", "mtp", "none"), help="the drafter (suffix)")
+    draft("--draft-model", metavar="MODEL", help="draft with this smaller model")
+    add("--depth", type=_whole(1, MAX_WIDTH - 1), metavar="N", help="tokens drafted (3; suffix 7)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="0 is greedy (0)")
+    add("--top-k", type=_whole(1, 2**31), metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="or from the likeliest share P")
+    add("--seed", type=_whole(0, 10**18 - 1), metavar="N", help="for sampling")
+    add("--rollback", choices=_ROLLBACKS, default="ring", help="(ring)")
+    add("--dtype", type=_dtype, metavar="D", help="of the weights (the checkpoint's)")
+    add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
+
+
+def _add_demo(commands: "argparse._SubParsersAction[_Parser]") -> None:
+    about = "train a tiny hybrid model, then compare plain and speculative decoding; no download"
+    parser = commands.add_parser("demo", help=about, description=about)
+    parser.set_defaults(
+        run=lambda given: _with_transformers("demo").run(given.seconds, given.device)
+    )
+    add = parser.add_argument
+    add("--seconds", type=_whole(1, 3600), default=55, metavar="N", help="most time to train (55)")
+    add("--device", default="cpu", help="cpu, cuda or cuda:N (cpu)")
+
+
+def _with_transformers(name: str) -> ModuleType:
+    try:
+        return import_module(f"hybridstate.integrations.transformers.{name}")
+    except ImportError as error:
+        raise HybridStateError(str(error)) from error
+
+
+_COMMANDS = (_add_demo, _add_generate, _add_plan)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

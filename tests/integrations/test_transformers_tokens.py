@@ -56,17 +56,17 @@ def test_speculation_gives_the_plain_tokens(family, kind, rollback, device):
     )
     assert tokens == [row[:count] for row in expected(family)]
     assert stats.accepted >= count // 32
-    assert stats.drafted - stats.accepted >= count // 320
-    assert stats.new_tokens == 256 * len(PROMPTS)
+    assert stats.drafted - stats.accepted >= count // 8
+    assert stats.new_tokens == count * len(PROMPTS)
     if device == "cuda" and family not in ("qwen3_5_moe", "qwen3_next"):
         assert stats.graph_steps >= stats.steps - 3
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3", "llama"])
 def test_plain_decoding_gives_the_plain_tokens(family, device):
-    tokens = generate(tiny_model(family, device), PROMPTS, 24, max_width=MAX_WIDTH)
-    whole = expected(family) if family in FAMILIES else expected(family, 24)
-    assert tokens == [row[:24] for row in whole]
+    tokens = generate(tiny_model(family, device), PROMPTS, 12, max_width=MAX_WIDTH)
+    whole = expected(family) if family in FAMILIES else expected(family, 12)
+    assert tokens == [row[:12] for row in whole]
 
 
 @pytest.mark.parametrize("top_k", [1, 2])

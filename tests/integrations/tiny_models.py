@@ -132,7 +132,7 @@ def sibling(model):
     """A model that often agrees with `model`."""
     other, chance = copy.deepcopy(model), torch.Generator().manual_seed(1)
     weight = other.lm_head.weight
-    weight += 0.01 * torch.randn(weight.shape, generator=chance).to(weight.device)
+    weight += 0.006 * torch.randn(weight.shape, generator=chance).to(weight.device)
     return other
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hybridstate import ConfigError, StepError
-from hybridstate.spec import Sampling, accept_greedy, accept_sampled
+from hybridstate.spec import Sampling, Tree, accept_greedy, accept_sampled
 
 
 def walk(drafts, targets, parents, width, stops, remaining):
@@ -155,6 +155,18 @@ def test_drafts_from_the_target_itself_are_all_accepted(device):
     drafts = probs[:, 0].multinomial(4, replacement=True)
     result = accept_sampled(drafts, logits.to(device), draft_probs=probs * 0.999)
     assert result.num_accepted.tolist() == [4] * 50
+
+
+def test_nothing_reads_a_value_on_the_host():
+    """Tensors on the meta device have no values, so any wait for one would raise."""
+    numbers = torch.zeros(3, 4, dtype=torch.int32, device="meta")
+    logits, counts = torch.zeros(3, 4, 9, device="meta"), numbers[:, 0]
+    cuts = {"widths": counts, "remaining": counts, "stop_tokens": counts}
+    drawn = {"sampling": Sampling(top_k=4, top_p=0.9), "draft_probs": logits}
+    tree, _ = Tree.from_mask(Tree(numbers).mask).best(logits[..., 0], 4)
+    for parents in (None, tree):
+        assert accept_greedy(numbers, numbers, parents, **cuts).path.shape == (3, 4)
+        assert accept_sampled(numbers, logits, parents, **cuts, **drawn).bonus.is_meta
 
 
 @pytest.mark.gpu

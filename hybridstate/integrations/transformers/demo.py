@@ -28,6 +28,7 @@ PROMPT_LENGTH = 12
 END = 0
 DEPTH = 3
 MAX_TRAINING_STEPS = 400
+HEAD_ACCURACY = 0.99
 
 
 def run(seconds: float, device: str) -> None:
@@ -69,7 +70,7 @@ def run(seconds: float, device: str) -> None:
 
 
 def train(seconds: float, device: torch.device) -> tuple[Any, MTPHead]:
-    """A model and its MTP head, once the model knows the passages or the time is up."""
+    """A model and its MTP head, once they know the passages or the time is up."""
     config = Qwen3_5TextConfig(
         vocab_size=128,
         hidden_size=64,
@@ -106,15 +107,17 @@ def train(seconds: float, device: torch.device) -> tuple[Any, MTPHead]:
 
 
 def _loss(model: Any, head: MTPHead, text: torch.Tensor) -> tuple[torch.Tensor, float]:
-    """Of the model and each level of drafting, and the share of the text that the model knows."""
+    """Of the model and each level of drafting, and how far the worst of them is to its goal."""
     hidden = model.model(input_ids=text[:, :-1], use_cache=False).last_hidden_state
-    logits = model.lm_head(hidden)
-    known = (logits.argmax(-1) == text[:, 1:])[:, PROMPT_LENGTH - 1 :]
-    loss = nn.functional.cross_entropy(logits.mT, text[:, 1:])
-    for level in range(1, DEPTH + 1):
-        hidden = head.predict(0, text[:, level:-1], hidden[:, :-1])
-        loss += nn.functional.cross_entropy(head.logits(hidden).mT, text[:, level + 1 :]) / DEPTH
-    return loss, int(known.sum()) / known.numel()
+    losses, learnt = [], []
+    for level in range(DEPTH + 1):
+        if level:
+            hidden = head.predict(0, text[:, level:-1], hidden[:, :-1])
+        logits, answers = model.lm_head(hidden), text[:, level + 1 :]
+        losses.append(nn.functional.cross_entropy(logits.mT, answers))
+        known = (logits.argmax(-1) == answers)[:, PROMPT_LENGTH - 1 :]
+        learnt.append(int(known.sum()) / known.numel() / (HEAD_ACCURACY if level else 1))
+    return torch.stack(losses).mean(), min(learnt)
 
 
 def _recite(
