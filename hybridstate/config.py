@@ -25,6 +25,10 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _DERIVED: Any = None
 
 
+class _Derived(int):
+    """A size that nobody chose."""
+
+
 @dataclass(frozen=True)
 class CacheConfig:
     """The layers of one cache on one rank, and its limits.
@@ -66,7 +70,7 @@ class CacheConfig:
     #: The most tokens in a request that has pages. It sizes the page table.
     max_length: int = 2**18
     # What was derived last time, so that `replace` can tell it from a choice.
-    _derived: tuple[tuple[str, int], ...] = field(default=(), repr=False, compare=False)
+    _derived: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         self._set("layers", layer_indices("layers", self.layers))
@@ -88,6 +92,8 @@ class CacheConfig:
         self._set_size("history", self.max_width, MAX_HISTORY)
         self._set_size("num_slots", self.max_requests + self.num_checkpoints, MAX_SLOTS)
         self._set_size("max_step_tokens", self.max_width, MAX_STEP_TOKENS)
+        for name in self._derived:
+            self._set(name, _Derived(getattr(self, name)))
 
     @classmethod
     def from_model(cls, source: ModelSource, **options: Any) -> "CacheConfig":
@@ -124,7 +130,7 @@ class CacheConfig:
                 "raise the budget, or lower max_step_tokens or max_width"
             )
         low, high = 1, MAX_REQUESTS
-        if "num_slots" not in dict(self._derived):
+        if "num_slots" not in self._derived:
             high = min(high, self.num_slots - self.num_checkpoints)
         while low < high:
             middle = (low + high + 1) // 2
@@ -158,14 +164,14 @@ class CacheConfig:
             )
 
     def _derive(self, **defaults: int) -> None:
-        before = dict(self._derived)
         derived = tuple(
-            (name, value)
-            for name, value in defaults.items()
-            if getattr(self, name) in (None, before.get(name))
+            name
+            for name in defaults
+            if (size := getattr(self, name)) is None
+            or (name in self._derived and isinstance(size, _Derived))
         )
-        for name, value in derived:
-            self._set(name, value)
+        for name in derived:
+            self._set(name, defaults[name])
         self._set("_derived", derived)
 
     def _set_size(self, name: str, low: int, high: int) -> None:

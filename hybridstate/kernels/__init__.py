@@ -16,6 +16,7 @@ from hybridstate.kernels.functions import (
     verify,
 )
 from hybridstate.kernels.rows import Rows
+from hybridstate.kernels.compiling import warmup
 
 __all__ = [
     "Buffers",
@@ -28,4 +29,5 @@ __all__ = [
     "prefill",
     "reset",
     "verify",
+    "warmup",
 ]

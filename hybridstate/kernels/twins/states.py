@@ -20,7 +20,7 @@ def round_state(buffers: Buffers, layer: int, state: Tensor, position: Tensor) -
     element = torch.arange(state[0].numel(), device=state.device).view(state.shape[1:])
     seed = position * rounding.POSITION_FACTOR + layer * rounding.LAYER_FACTOR
     noise = (element + seed[:, None, None, None]) & 0xFFFFFFFF
-    for factor in rounding.MIX_FACTORS:
+    for factor in (rounding.FIRST_MIX, rounding.SECOND_MIX):
         noise = (noise ^ noise >> 16) * factor & 0xFFFFFFFF
     fraction_bits, least = rounding.SPACING[dtype]
     power = (state.view(torch.int32) & 0x7F800000).view(torch.float32)

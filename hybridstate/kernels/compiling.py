@@ -1,0 +1,44 @@
+"""Compiling every kernel that a config can need, by running each on a row of padding."""
+
+import itertools
+
+import torch
+
+from hybridstate.kernels import rows as table
+from hybridstate.kernels.buffers import Buffers
+from hybridstate.kernels.rows import Accepted, Rows
+from hybridstate.mixers import MixerWeights
+
+
+def warmup(buffers: Buffers) -> None:
+    """Compile all kernels now, for any strides and weights, so that no later call compiles."""
+    config, mixer, backend = buffers.config, buffers.config.mixer, buffers._module
+    if buffers.backend != "triton":
+        return
+    staged = torch.zeros_like(buffers["frame_rows"][:2])
+    staged[:, table.KIND] = table.PADDING
+    rows = Rows(staged[:1].clone(), 1, table.WINDOWS | table.PROMPT, 1)
+    backend.begin(buffers, staged, rows, False)
+    backend.start_run(buffers, rows)
+    backend.set_parents(buffers, rows, staged, True)
+    backend.accept(buffers, rows, Accepted(staged[0], None))
+    if mixer is None:
+        return
+    final = rows._replace(kinds=table.EXTEND)
+    backend.fold(buffers, range(1), final, None)
+    backend.adopt(buffers, 0, final)
+    backend.checkpoint(buffers, final)
+    backend.gather_paths(buffers, rows)
+    if config.rollback == "snapshot":
+        backend.restore_snapshots(buffers, rows)
+
+    # Padding reads no input, so one stretch of memory can stand for them all.
+    memory = torch.zeros(mixer.conv_dim + 1, dtype=config.dtype, device=buffers.device)
+    gate = memory[: mixer.value_heads * mixer.decay_dim]
+    weights = MixerWeights(memory, gate, gate)
+    for offset, checkpoints in itertools.product((0, 1), (False, True)):
+        x, rows = memory[None, offset:][:, : mixer.conv_dim], rows._replace(checkpoints=checkpoints)
+        inputs = (*mixer.split(x), gate[None], gate[None])
+        backend.convolve(buffers, 0, rows, weights, x, x)
+        backend.verify(buffers, 0, rows, weights, inputs, inputs[2], False)
+        backend.prefill(buffers, 0, rows, weights, inputs, inputs[2])

@@ -1,0 +1,150 @@
+"""Float32 arithmetic on tensor cores, and the few functions that need more care than Triton's.
+
+A float32 is the sum of three bf16 parts, or of two to 16 bits, and bf16 has its whole range. So
+every product is taken on tuples of parts, and precision is only a number of parts.
+
+Triton's interpreter truncates to bf16 and cannot compute on it. There, parts stay in float32.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import is_cuda
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Float32 `x`, rounded to nearest."""
+    if INTERPRETED and DTYPE == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(DTYPE)
+
+
+@triton.jit
+def _high_part(x: tl.tensor) -> tl.tuple:
+    """Float32 `x` rounded to bf16, and what is left of it."""
+    if not INTERPRETED and is_cuda():  # two at a time; one at a time takes a far slower unit
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 p, a, b; cvt.rn.bf16x2.f32 p, $4, $3; shl.b32 a, p, 16;"
+            " and.b32 b, p, 0xFFFF0000; sub.f32 a, $3, a; sub.f32 $2, $4, b; mov.b32 $1, a;"
+            " mov.b32 $0, p; }",
+            "=r,=r,=r,r,r",
+            [x],
+            (tl.bfloat16, tl.float32),
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        high = narrow(x, tl.bfloat16)
+        return widen(high) if INTERPRETED else high, x - widen(high)
+
+
+@triton.jit
+def split(x: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """`x` as at most `PARTS` bf16 tensors, the high part first."""
+    if x.dtype == tl.bfloat16:
+        parts = (widen(x) if INTERPRETED else x,)
+    else:
+        rest, parts = widen(x), ()
+        for _ in tl.static_range(2 if x.dtype == tl.float16 and PARTS > 2 else PARTS):
+            part, rest = _high_part(rest)
+            parts += (part,)
+    return parts
+
+
+@triton.jit
+def ones_where(mask: tl.tensor) -> tl.tuple:
+    return split(tl.where(mask, 1.0, 0.0), 1)
+
+
+@triton.jit
+def transposed(parts: tl.tuple) -> tl.tuple:
+    result: tl.tuple = ()
+    for i in tl.static_range(len(parts)):
+        result += (tl.trans(parts[i]),)
+    return result
+
+
+@triton.jit
+def dot(a: tl.tuple, b: tl.tuple, total: tl.tensor = None) -> tl.tensor:
+    """`total + a @ b`, without the terms that are smaller than either's last part.
+
+    Small terms come first: tensor cores truncate their running sum.
+    """
+    if total is None:
+        total = tl.zeros((a[0].shape[0], b[0].shape[1]), tl.float32)
+    for order in tl.static_range((len(a) if len(a) > len(b) else len(b)) - 1, -1, -1):
+        for i in tl.static_range(order + 1):
+            if i < len(a) and order - i < len(b):
+                total = tl.dot(a[i], b[order - i], total)
+    return total
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < 3e38  # what is larger could round to infinity in bf16
+
+
+@triton.jit
+def finite(x: tl.tensor) -> tl.tensor:
+    """`x` with zeros for NaN and infinity, which a zero weight in a product would not stop."""
+    return tl.where(is_finite(x), x, 0.0)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    power = x * -1.4426950408889634
+    if not INTERPRETED and is_cuda():  # without the code for subnormals, half of the instructions
+        return x * tl.inline_asm_elementwise(
+            "{ .reg .f32 e; ex2.approx.ftz.f32 e, $1; add.f32 e, e, 1.0; rcp.approx.ftz.f32 $0, e; }",
+            "=r,r",
+            [power],
+            tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        return x / (1 + tl.exp2(power))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """Accurate for very negative `x` too, where `1 + exp(x)` loses its digits."""
+    small = tl.exp(tl.where(x > 20, 20.0, x))
+    rounded = (1 + small) - 1
+    log1p = tl.log(1 + small) * (small / tl.where(rounded == 0, 1.0, rounded))
+    return tl.where(x > 20, x, tl.where(rounded == 0, small, log1p))
+
+
+@triton.jit
+def state_decay(g: tl.tensor) -> tl.tensor:
+    """`exp(g)` to the last bit near 1, where the hardware's small bias would build up in a state."""
+    near = tl.maximum(g, -0.125)
+    series = 1 + near * (1 + near * (1 / 2 + near * (1 / 6 + near * (1 / 24 + near * (1 / 120)))))
+    return tl.where(g > -0.125, series, tl.exp(g))
+
+
+@triton.jit
+def top_bit(mask: tl.tensor) -> tl.tensor:
+    """The number of the highest set bit of an int32, or -1."""
+    mask = mask.to(tl.uint32, bitcast=True)
+    alone = (mask ^ (mask & (mask >> 1))).to(tl.float32)  # so that it cannot round up a power
+    return tl.maximum((alone.to(tl.int32, bitcast=True) >> 23) - 127, -1)
+
+
+@triton.jit
+def count_bits(mask: tl.tensor) -> tl.tensor:
+    mask = mask.to(tl.uint32, bitcast=True)
+    mask -= mask >> 1 & 0x55555555
+    mask = (mask & 0x33333333) + (mask >> 2 & 0x33333333)
+    return (((mask + (mask >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)

@@ -1,0 +1,177 @@
+"""A head's state in tiles of rows, its ring of `(d, k, g)`, and folding one into the other."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from hybridstate import memory
+from hybridstate.kernels import rounding
+from hybridstate.kernels.gpu.arithmetic import (
+    dot,
+    narrow,
+    ones_where,
+    split,
+    state_decay,
+    widen,
+)
+from hybridstate.kernels.gpu.launch import Pool
+from hybridstate.kernels.gpu.mixer import load_keys
+from hybridstate.kernels.gpu.views import View, block
+
+
+class Ring(NamedTuple):
+    """Pointers to one head's ring. `folded` points at its cursors."""
+
+    d: Any
+    k: Any
+    g: Any
+    folded: Any
+
+
+class Tokens(NamedTuple):
+    """Tokens ready to fold: `S ← S·total + (d·to_end)ᵀ keys`."""
+
+    keys: Any
+    to_end: Any
+    total: Any
+
+
+@triton.jit
+def head_state(states: View, layer: tl.tensor, slot: tl.tensor, head: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return block(states, layer, slot, C.state_dtype, C.aligned) + head * (C.V * C.K)
+
+
+@triton.jit
+def tile_lanes(lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """The state's rows from `lane`, as a column, and which of them exist."""
+    lanes = lane + tl.arange(0, TILE)[:, None]
+    return lanes, (lanes < C.V) | (tl.constexpr(C.V) % TILE == 0)
+
+
+@triton.jit
+def _tile(state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    channel = tl.arange(0, C.BK)[None, :]
+    offsets = tl.arange(0, TILE)[:, None] * C.K + channel
+    return state + lane * C.K + offsets, tile_lanes(lane, TILE, C)[1] & (channel < C.K)
+
+
+@triton.jit
+def load_tile(state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    at, inside = _tile(state, lane, TILE, C)
+    return tl.load(at, inside, 0.0)
+
+
+@triton.jit
+def store_tile(state: tl.tensor, lane: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> None:
+    at, inside = _tile(state, lane, tile.shape[0], C)
+    tl.store(at, tile, inside)
+
+
+@triton.jit
+def round_tile(
+    tile: tl.tensor, layer: tl.tensor, head: tl.tensor, lane: tl.tensor, position: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """In the state's dtype: to nearest, or at random by a hash of `position` and the element."""
+    if C.stochastic:
+        seed = position.to(tl.uint32) * rounding.POSITION_FACTOR + layer.to(tl.uint32) * rounding.LAYER_FACTOR
+        noise = _tile(head * (C.V * C.K), lane, tile.shape[0], C)[0].to(tl.uint32) + seed
+        noise = (noise ^ noise >> 16) * rounding.FIRST_MIX
+        noise = (noise ^ noise >> 16) * rounding.SECOND_MIX
+        power = (tile.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        step = tl.maximum(power * 2.0**-C.fraction_bits, C.least_step)
+        tile = tl.floor(tile / step + (noise >> 20).to(tl.float32) / 4096) * step
+    return narrow(tile, C.state_dtype)
+
+
+@triton.jit
+def head_ring(pool: Pool, layer: tl.tensor, ring: tl.tensor, head: tl.tensor, C: tl.constexpr) -> Ring:
+    SHARED: tl.constexpr = C.history + C.width
+    G: tl.constexpr = C.K if C.channel_decay else 1
+    return Ring(
+        block(pool.ring_d, layer, ring, C.d_dtype, C.aligned) + head * (C.history * C.V),
+        block(pool.ring_k, layer, ring, C.dtype, C.aligned) + head // (C.HV // C.H) * (SHARED * C.K),
+        block(pool.ring_g, layer, ring, tl.float32, C.aligned and C.channel_decay) + head * (SHARED * G),
+        block(pool.folded, layer, ring, tl.int32, False) + head * C.cursors,
+    )
+
+
+@triton.jit
+def _entry(position: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    return (position.to(tl.uint32) % LENGTH).to(tl.int32)
+
+
+@triton.jit
+def d_entries(ring: Ring, position: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """Pointers `[TILE, entries]`, for a row of positions."""
+    return ring.d + lane + (_entry(position, C.history) * C.V + tl.arange(0, TILE)[:, None])
+
+
+@triton.jit
+def k_entries(ring: Ring, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    # Sibling programs share k and g, so a new window must not land on what one has yet to fold.
+    return ring.k + (_entry(position, C.history + C.width) * C.K + tl.arange(0, C.BK)[None, :])
+
+
+@triton.jit
+def g_entries(ring: Ring, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    G: tl.constexpr = C.K if C.channel_decay else 1
+    return ring.g + (_entry(position, C.history + C.width) * G + tl.arange(0, C.BG)[None, :])
+
+
+@triton.jit
+def load_folded(ring: Ring, first_lane: tl.tensor) -> tl.tensor:
+    """The position up to which these rows of the state are folded."""
+    return tl.load(ring.folded + first_lane // memory.CURSOR_ROWS)
+
+
+@triton.jit
+def store_folded(ring: Ring, first_lane: tl.tensor, end_lane: tl.tensor, position: tl.tensor, C: tl.constexpr) -> None:
+    tl.debug_barrier()  # every warp has read the old cursor, and has written its tiles
+    cursor = tl.arange(0, 16)
+    lane = cursor * memory.CURSOR_ROWS
+    tl.store(ring.folded + cursor, position, (lane >= first_lane) & (lane < end_lane) & (lane < C.V))
+
+
+@triton.jit
+def sum_decays(chosen: tl.tensor, g: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """For each line of `chosen`, the sum of its tokens' `g`."""
+    if C.channel_decay:
+        return dot(ones_where(chosen), split(g, 3))
+    else:
+        return tl.sum(tl.where(chosen, tl.trans(g), 0.0), 1, keep_dims=True)
+
+
+@triton.jit
+def to_fold(keys: tl.tensor, g: tl.tensor, C: tl.constexpr) -> Tokens:
+    """Consecutive tokens, with each one's decay to the last. Per channel, the keys take it in."""
+    token = tl.arange(0, g.shape[0])
+    to_end = tl.exp(sum_decays(token[None, :] > token[:, None], g, C))
+    if C.channel_decay:
+        return Tokens(split(widen(keys) * to_end, C.fine_parts), 1.0, state_decay(tl.sum(g, 0, keep_dims=True)))
+    else:
+        return Tokens(split(keys, 3), tl.trans(to_end), state_decay(tl.sum(g)))
+
+
+@triton.jit
+def load_history(ring: Ring, folded: tl.tensor, length: tl.tensor, C: tl.constexpr) -> Tokens:
+    entry = tl.arange(0, C.BH)[:, None]
+    live = entry < length
+    g = tl.load(g_entries(ring, folded + entry, C), live & (tl.arange(0, C.BG)[None, :] < C.K), 0.0)
+    return to_fold(load_keys(k_entries(ring, folded + entry, C), live, C), g, C)
+
+
+@triton.jit
+def load_history_d(
+    ring: Ring, folded: tl.tensor, length: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    entry = tl.arange(0, C.BH)[None, :]
+    live = (entry < length) & tile_lanes(lane, TILE, C)[1]
+    return tl.load(d_entries(ring, folded + entry, lane, TILE, C), live, 0.0)
+
+
+@triton.jit
+def fold_tile(tile: tl.tensor, d: tl.tensor, tokens: Tokens, C: tl.constexpr) -> tl.tensor:
+    """The float32 tile after these tokens. The old one is added last: tensor cores truncate."""
+    update = dot(split(widen(d) * tokens.to_end, C.fine_parts), tokens.keys)
+    return widen(tile) * tokens.total + update

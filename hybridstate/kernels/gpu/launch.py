@@ -1,0 +1,196 @@
+"""What every launch shares: the compile-time shape of a cache, its buffers, and overlap."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from hybridstate.kernels import rounding
+from hybridstate.kernels.buffers import Buffers
+from hybridstate.kernels.gpu.arithmetic import INTERPRETED
+from hybridstate.kernels.gpu.views import NOTHING, View, aligned, view
+from hybridstate.memory import CURSOR_ROWS, prompt_chunk, solve_parts
+from hybridstate.mixers import GatedDelta, KimiDelta, Mamba2
+
+DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a kernel is compiled for. It follows from the config, never from a step."""
+
+    H: int
+    HV: int
+    K: int
+    V: int
+    conv_dim: int
+    taps: int  # earlier inputs that the convolution reads
+    width: int
+    history: int
+    chunk: int
+    cursors: int  # `folded` cursors per head
+    # The same sizes as powers of two. G is 1, or K where each key channel has its own decay.
+    BK: int
+    BG: int
+    BT: int
+    BH: int
+    # The mixer.
+    delta_rule: bool
+    channel_decay: bool
+    beta_scale: float
+    dt_low: float
+    dt_high: float
+    gate_bound: float
+    # Types, and the bf16 parts for products with the state and for those that can cancel.
+    dtype: Any
+    state_dtype: Any
+    d_dtype: Any
+    parts: int
+    fine_parts: int
+    solve_parts: int
+    stochastic: bool
+    fraction_bits: int
+    least_step: float
+    snapshots: bool
+    aligned: bool  # the buffers are
+    overlap: bool  # the GPU can start a kernel before the last one ends
+
+
+class Pool(NamedTuple):
+    """A cache's buffers, as views whose outer and middle strides are those of layer and slot."""
+
+    ssm: View
+    conv: View
+    conv_ring: View
+    ring_d: View
+    ring_k: View
+    ring_g: View
+    folded: View
+    snapshots: View
+
+
+class Marks(NamedTuple):
+    """Where checkpoints at multiples of an interval go. An interval of 0 means none."""
+
+    slots: View
+    sizes: View
+
+
+class Prepared(NamedTuple):
+    shape: Shape
+    pool: Pool
+    marks: Marks
+    cursors: tuple[View, View, View, View]
+    processors: int
+
+
+def prepared(buffers: Buffers) -> Prepared:
+    """The arguments that never change for these buffers."""
+    if buffers._prepared is None:
+        config, faults = buffers.config, buffers["faults"]
+        pool = Pool(*(view(buffers[name]) if name in buffers else NOTHING for name in Pool._fields))
+        slots = buffers["checkpoint_slots"]
+        sizes = View(*(n + 4 * size for n, size in zip(NOTHING, (0, config.checkpoint_interval or 0, slots.shape[1], 0), strict=True)))
+        cursors = view(buffers["committed"]), view(buffers["owed"]), view(faults), view(faults[-1:])
+        on_gpu = buffers.device.type == "cuda"
+        processors = torch.cuda.get_device_properties(buffers.device).multi_processor_count if on_gpu else 1
+        shape: Any = _shape(buffers) if config.mixer is not None else None
+        buffers._prepared = Prepared(shape, pool, Marks(view(slots), sizes), cursors, processors)
+    return buffers._prepared
+
+
+def _shape(buffers: Buffers) -> Shape:
+    config, mixer, power = buffers.config, buffers._mixer, triton.next_power_of_2
+    dt_low, dt_high = mixer.dt_limit if isinstance(mixer, Mamba2) else (0.0, math.inf)
+    fraction_bits, least_step = rounding.SPACING.get(config.state_dtype, (0, 0.0))
+    exact = solve_parts(config) > 1
+    lines = ["ssm", "conv_ring", "ring_d", "ring_k", "snapshots", *["ring_g"] * mixer.channel_decay]
+    return Shape(
+        H=mixer.key_heads,
+        HV=mixer.value_heads,
+        K=mixer.key_dim,
+        V=mixer.value_dim,
+        conv_dim=mixer.conv_dim,
+        taps=mixer.conv_width - 1,
+        width=config.max_width,
+        history=int(config.history),
+        chunk=prompt_chunk(config),
+        cursors=triton.cdiv(mixer.value_dim, CURSOR_ROWS),
+        BK=power(mixer.key_dim),
+        BG=power(mixer.decay_dim),
+        BT=max(8, power(config.max_width)),
+        BH=max(16, power(config.history)),
+        delta_rule=mixer.delta_rule,
+        channel_decay=mixer.channel_decay,
+        beta_scale=2.0 if isinstance(mixer, GatedDelta) and mixer.double_beta else 1.0,
+        dt_low=dt_low,
+        dt_high=min(dt_high, 3e38),
+        gate_bound=(mixer.gate_lower_bound or 0.0) if isinstance(mixer, KimiDelta) else 0.0,
+        dtype=DTYPES[config.dtype],
+        state_dtype=DTYPES[config.state_dtype],
+        d_dtype=tl.float32 if exact else tl.bfloat16,
+        parts=3 if config.dtype == torch.float32 else 2 if exact else 1,
+        fine_parts=solve_parts(config),
+        solve_parts=3 if exact else 2,
+        stochastic=config.stochastic_rounding,
+        fraction_bits=fraction_bits,
+        least_step=least_step,
+        snapshots=config.rollback == "snapshot",
+        aligned=aligned(*(buffers[name] for name in lines if name in buffers)),
+        overlap=_can_overlap(),
+    )
+
+
+def _can_overlap() -> bool:
+    if INTERPRETED:
+        return False
+    target = triton.runtime.driver.active.get_current_target()
+    return target.backend == "cuda" and target.arch >= 90
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """A Triton kernel that is specialised on its constexprs alone."""
+    parameters = inspect.signature(function).parameters.values()
+    return triton.jit(do_not_specialize=[p.name for p in parameters if p.annotation is tl.int32])(function)
+
+
+def launch(buffers: Buffers, function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Launch on the buffers' device. With `overlap=True` the kernel must call `await_previous`."""
+    if options.pop("overlap", False):
+        options["launch_pdl"] = True
+    if buffers.device.type == "cuda" and buffers.device.index != torch.cuda.current_device():
+        with torch.cuda.device(buffers.device):
+            function[grid](*args, **options)
+    else:
+        function[grid](*args, **options)
+
+
+@triton.jit
+def await_previous(C: tl.constexpr) -> None:
+    """Wait until everything earlier in the stream has ended, then let the next kernel start.
+
+    In that order, so that an early starter only ever overlaps the one kernel before it.
+    """
+    if C.overlap:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, size: tl.tensor, C: tl.constexpr) -> None:
+    """Ask for `size` bytes to be brought to the L2 cache, without waiting for them."""
+    if C.overlap and C.aligned:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=r,l,r",
+            [pointer.to(tl.int64), size],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )

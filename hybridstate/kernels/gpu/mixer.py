@@ -1,0 +1,91 @@
+"""What differs between mixers: their gates, and the factors that make `d` and the output.
+
+With raw k and q, `d = write·v − erase·S k` and `out = gain·S q + skip·v`. The factors carry the
+norms, so the ring can keep k exactly as it came.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from hybridstate.kernels.gpu.arithmetic import softplus
+from hybridstate.kernels.gpu.views import View, element, load_float, view
+from hybridstate.mixers import MixerWeights
+
+
+class Inputs(NamedTuple):
+    q: View
+    k: View
+    v: View
+    a: View
+    b: View
+    A_log: View
+    dt_bias: View
+    D: View
+
+
+def input_views(tensors: tuple, weights: MixerWeights) -> Inputs:
+    q, k, v, a, b = tensors
+    dt_bias: torch.Tensor = weights.dt_bias
+    if dt_bias.numel() > v.shape[1]:  # one decay per key channel
+        a, dt_bias = a.view(len(a), *k.shape[1:]), dt_bias.view(k.shape[1:])
+    return Inputs(*map(view, (q, k, v, a, b, weights.A_log, dt_bias, weights.D)))
+
+
+@triton.jit
+def key_lines(
+    source: View, token: tl.tensor, head: tl.tensor, C: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """Pointers `[tokens, BK]` to the q or k that value head `head` uses; `token` is a column."""
+    return element(source, token, head // (C.HV // C.H), tl.arange(0, C.BK)[None, :], C.dtype, ALIGNED)
+
+
+@triton.jit
+def load_keys(lines: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.load(lines, exists & (tl.arange(0, C.BK)[None, :] < C.K), 0.0)
+
+
+@triton.jit
+def load_decay(inputs: Inputs, token: tl.tensor, head: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """`g` and `dt`, `[tokens, BG]`, for a column of tokens. Those that do not exist do not decay."""
+    channel = tl.arange(0, C.BG)[None, :]
+    inside = channel < C.K
+    raw = load_float(inputs.a, token, head, channel, exists & inside, C.dtype)
+    raw += load_float(inputs.dt_bias, head, channel, 0, inside, C.dtype)
+    rate, dt = tl.exp(load_float(inputs.A_log, head, 0, 0, True, C.dtype)), softplus(raw)
+    if not C.delta_rule:
+        dt = tl.where(dt < C.dt_low, C.dt_low, tl.where(dt > C.dt_high, C.dt_high, dt))
+    g = C.gate_bound * tl.sigmoid(rate * raw) if C.gate_bound != 0 else -rate * dt
+    g = tl.where(g < -1e30, -1e30, g)  # it decays to the same zero, and sums stay finite
+    return tl.where(exists & inside, g, 0.0), dt
+
+
+@triton.jit
+def load_strength(
+    inputs: Inputs, token: tl.tensor, head: tl.tensor, exists: tl.tensor, dt: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """How strongly each token writes (beta, or Mamba2's `dt`), and the head's `skip`."""
+    if C.delta_rule:
+        beta = C.beta_scale * tl.sigmoid(load_float(inputs.b, token, head, 0, exists, C.dtype))
+        return beta, 0.0
+    else:
+        return dt, load_float(inputs.D, head, 0, 0, True, C.dtype)
+
+
+@triton.jit
+def key_factors(strength: tl.tensor, squared_norm: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """`write` and `erase`."""
+    if C.delta_rule:
+        return strength * tl.rsqrt(squared_norm + 1e-6), strength / (squared_norm + 1e-6)
+    else:
+        return strength, tl.zeros_like(strength)
+
+
+@triton.jit
+def query_gain(squared_norm: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.delta_rule:
+        return tl.rsqrt(squared_norm + 1e-6) * C.K**-0.5
+    else:
+        return tl.full(squared_norm.shape, 1.0, tl.float32)

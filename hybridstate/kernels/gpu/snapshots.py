@@ -1,0 +1,73 @@
+"""Verify with snapshots: token by token, keeping the whole state after each."""
+
+import torch
+import triton.language as tl
+
+from hybridstate.kernels import rows as table
+from hybridstate.kernels.buffers import Buffers
+from hybridstate.kernels.gpu.arithmetic import count_bits, narrow, state_decay, top_bit, widen
+from hybridstate.kernels.gpu.history import head_state, load_tile, round_tile, store_tile, tile_lanes
+from hybridstate.kernels.gpu.launch import Pool, await_previous, kernel, launch, prepared
+from hybridstate.kernels.gpu.mixer import (
+    Inputs,
+    key_factors,
+    key_lines,
+    load_decay,
+    load_keys,
+    load_strength,
+    query_gain,
+)
+from hybridstate.kernels.gpu.table import ancestors, load_row, zero_padding
+from hybridstate.kernels.gpu.views import View, element, view
+from hybridstate.kernels.rows import Rows
+
+TILE = tl.constexpr(16)
+
+
+@kernel
+def _verify_with_snapshots(
+    pool: Pool, layer: tl.int32, rows: View, kinds: tl.int32, inputs: Inputs, out: View, C: tl.constexpr
+) -> None:
+    await_previous(C)
+    TILES: tl.constexpr = (C.V + TILE - 1) // TILE
+    row, head = load_row(rows, tl.program_id(0) // (TILES * C.HV)), tl.program_id(0) // TILES % C.HV
+    lane = tl.program_id(0) % TILES * TILE
+    lanes, inside = tile_lanes(lane, TILE, C)
+    if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
+        stored = head_state(pool.ssm, layer, row.slot, head, C)
+        tile = load_tile(stored, lane, TILE, C)
+        # One loop body for decoding and for drafts: that is why their bits agree.
+        for node in range(row.width):
+            lineage = ancestors(row.fields, node, True)
+            parent = top_bit(lineage ^ 1 << node)
+            if parent != node - 1:
+                tl.debug_barrier()
+                tile = load_tile(head_state(pool.snapshots, layer, row.ring, parent * C.HV + head, C), lane, TILE, C)
+            token = tl.full((1, 1), row.first + node, tl.int32)
+            k = widen(load_keys(key_lines(inputs.k, token, head, C, False), True, C))
+            q = widen(load_keys(key_lines(inputs.q, token, head, C, False), True, C))
+            v = widen(tl.load(element(inputs.v, token, head, lanes, C.dtype, False), inside, 0.0))
+            g, dt = load_decay(inputs, token, head, True, C)
+            strength, skip = load_strength(inputs, token, head, True, dt, C)
+            write, erase = key_factors(strength, tl.sum(k * k, 1, keep_dims=True), C)
+
+            state, d = widen(tile) * state_decay(g), write * v
+            if C.delta_rule:
+                d -= erase * tl.sum(state * k, 1, keep_dims=True)
+            state += d * k
+            gain = query_gain(tl.sum(q * q, 1, keep_dims=True), C)
+            result = gain * tl.sum(state * q, 1, keep_dims=True) + skip * v
+            tl.store(element(out, token, head, lanes, C.dtype, False), narrow(result, C.dtype), inside)
+
+            tile = round_tile(state, layer, head, lane, row.position + count_bits(lineage), C)
+            snapshot = head_state(pool.snapshots, layer, row.ring, node * C.HV + head, C)
+            is_final = (row.kind == table.EXTEND) & (node == row.width - 1)
+            store_tile(tl.where(is_final, stored, snapshot), lane, tile, C)
+    zero_padding(row, out, head, lanes, inside, C.dtype)
+
+
+def verify_with_snapshots(buffers: Buffers, layer: int, rows: Rows, inputs: Inputs, out: torch.Tensor) -> None:
+    C, pool, *_ = prepared(buffers)
+    grid = (rows.table.shape[0] * C.HV * -(-C.V // TILE.value),)
+    arguments = pool, layer, view(rows.table), rows.kinds, inputs, view(out), C
+    launch(buffers, _verify_with_snapshots, grid, *arguments, num_warps=1, overlap=C.overlap)

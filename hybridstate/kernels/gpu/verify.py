@@ -1,0 +1,226 @@
+"""Verify on the ring: one pass over the state for a whole window.
+
+A program takes one head of one row. The window's keys, then its queries, are the columns of X.
+With S the stored state and D the ring's history, the new entries and the outputs are
+
+    z = (S X)·from_state + D·from_history + v·from_values,        [d | out] = z·solution
+
+It finds those factors once, keeps them in registers, and streams the state through them.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from hybridstate.kernels import rows as table
+from hybridstate.kernels.buffers import Buffers
+from hybridstate.kernels.gpu import tuning
+from hybridstate.kernels.gpu.arithmetic import (
+    dot,
+    finite,
+    is_finite,
+    narrow,
+    ones_where,
+    split,
+    transposed,
+    widen,
+)
+from hybridstate.kernels.gpu.history import (
+    Ring,
+    Tokens,
+    d_entries,
+    fold_tile,
+    g_entries,
+    head_ring,
+    head_state,
+    k_entries,
+    load_folded,
+    load_history,
+    load_history_d,
+    load_tile,
+    round_tile,
+    store_folded,
+    store_tile,
+    tile_lanes,
+)
+from hybridstate.kernels.gpu.launch import Pool, await_previous, kernel, launch, prefetch, prepared
+from hybridstate.kernels.gpu.mixer import (
+    Inputs,
+    input_views,
+    key_factors,
+    key_lines,
+    load_decay,
+    load_keys,
+    load_strength,
+    query_gain,
+)
+from hybridstate.kernels.gpu.snapshots import verify_with_snapshots
+from hybridstate.kernels.gpu.table import Row, ancestors, load_row, zero_padding
+from hybridstate.kernels.gpu.views import View, aligned, element, view
+from hybridstate.kernels.gpu.window import couple_by_channel, decay_between, squared_norms, substitute
+from hybridstate.kernels.rows import Rows
+from hybridstate.mixers import MixerWeights
+
+
+class Window(NamedTuple):
+    x: Any
+    from_state: Any
+    from_history: Any
+    from_values: Any
+    solution: Any
+    heirs: Any
+
+
+@triton.jit
+def _solve_window(
+    row: Row, ring: Ring, history: Tokens, inputs: Inputs, head: tl.tensor, leads: tl.tensor,
+    C: tl.constexpr, ALIGNED: tl.constexpr,
+) -> Window:
+    """The window's factors. If this program `leads` its head, it also adds k and g to the ring."""
+    line = tl.arange(0, 2 * C.BT)[:, None]
+    source, node, is_key = tl.arange(0, 2 * C.BT)[None, :], line % C.BT, line < C.BT
+    token, exists = row.first + node, node < row.width
+    masks = ancestors(row.fields, node, exists)
+    lineage = (masks >> source % C.BT & 1 != 0) & (source < C.BT) & exists
+    g, dt = load_decay(inputs, token, head, exists, C)
+    strength, skip = load_strength(inputs, token, head, exists, dt, C)
+    if not C.channel_decay:
+        between, from_start = decay_between(g, lineage)
+    await_previous(C)  # all of the above overlaps the convolution
+
+    keys, queries = key_lines(inputs.k, token, head, C, ALIGNED), key_lines(inputs.q, token, head, C, ALIGNED)
+    lines = load_keys(tl.where(is_key, keys, queries), exists, C)
+    new = leads & (line < row.width)
+    tl.store(g_entries(ring, row.position + line, C), g, new & (tl.arange(0, C.BG)[None, :] < C.K))
+    if head % (C.HV // C.H) == 0:
+        tl.store(k_entries(ring, row.position + line, C), lines, new & (tl.arange(0, C.BK)[None, :] < C.K))
+
+    x = split(lines, 3)
+    squared_norm = squared_norms(x)
+    write, erase = key_factors(strength, squared_norm, C)
+    gain = tl.where(is_key, -erase, query_gain(squared_norm, C))
+    if C.channel_decay:
+        weights, decayed = couple_by_channel(lines, masks, inputs, row.first, row.width, head, C)
+        from_history = dot(split(decayed, C.parts), transposed(history.keys)) * gain
+        x, from_state = split(decayed * history.total, C.parts), gain
+    else:
+        weights = dot(x, transposed(x)) * between
+        from_history = dot(x, transposed(history.keys)) * history.to_end * (gain * from_start)
+        from_state = gain * from_start * history.total
+
+    system = finite(tl.where(lineage & (line != source), weights * gain, 0.0))
+    if C.delta_rule:
+        solution = substitute(system, C.width, C)
+        to_queries = split(tl.where(is_key, 0.0, system), C.solve_parts)
+        solution = dot(to_queries, split(solution, C.solve_parts), solution)
+    else:
+        solution = tl.where(line == source, 1.0, system)
+    return Window(
+        transposed(x),
+        tl.trans(from_state),
+        transposed(split(from_history, C.parts)),
+        tl.trans(tl.where(is_key, write, skip)),
+        transposed(split(solution, C.solve_parts)),
+        transposed(ones_where(lineage | (line == source))),
+    )
+
+
+@triton.jit
+def _apply_window(
+    z: tl.tensor, window: Window, row: Row, ring: Ring, v: View, out: View, head: tl.tensor, lane: tl.tensor,
+    C: tl.constexpr, ALIGNED: tl.constexpr,
+) -> None:
+    """Finish `z` for the state's rows from `lane`, and write their `d` and outputs."""
+    TILE: tl.constexpr = z.shape[0]
+    lanes, inside = tile_lanes(lane, TILE, C)
+    column = tl.arange(0, 2 * C.BT)[None, :]
+    node = column if C.delta_rule else column % C.BT  # Mamba2's outputs take v too
+    values = element(v, row.first + node, head, lanes, C.dtype, ALIGNED)
+    z += widen(tl.load(values, (node < row.width) & inside, 0.0)) * window.from_values
+    result = dot(split(finite(z), 3 if C.parts == 3 else 2), window.solution)
+    spoiled = dot(ones_where(is_finite(z) == 0), window.heirs) > 0
+    result = tl.where(spoiled, float("nan"), result)
+
+    d, outputs = tl.split(tl.permute(tl.reshape(result, TILE, 2, C.BT), 0, 2, 1))
+    node = tl.arange(0, C.BT)[None, :]
+    mask = (node < row.width) & inside
+    tl.store(d_entries(ring, row.position + node, lane, TILE, C), narrow(d, C.d_dtype), mask)
+    tl.store(element(out, row.first + node, head, lanes, C.dtype, ALIGNED), narrow(outputs, C.dtype), mask)
+
+
+@kernel
+def _verify(
+    pool: Pool, layer: tl.int32, rows: View, kinds: tl.int32, inputs: Inputs, out: View, shares: tl.int32, after_convolve: tl.int32,
+    C: tl.constexpr, ALIGNED: tl.constexpr, T: tl.constexpr,
+) -> None:
+    # Our own convolution writes only q, k and v. Any other kernel might write anything.
+    if after_convolve == 0:
+        await_previous(C)
+    head, share = tl.program_id(0) // shares % C.HV, tl.program_id(0) % shares
+    row = load_row(rows, tl.program_id(0) // (shares * C.HV))
+    span = tl.cdiv(tl.cdiv(C.V, T.tile), shares) * T.tile
+    first_lane, end_lane = share * span, tl.minimum(share * span + span, C.V)
+    if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
+        state, ring = head_state(pool.ssm, layer, row.slot, head, C), head_ring(pool, layer, row.ring, head, C)
+        LINE: tl.constexpr = C.K * C.state_dtype.primitive_bitwidth // 8
+        if T.prefetch:
+            prefetch(state + first_lane * C.K, tl.minimum(end_lane - first_lane, T.prefetch) * LINE, C)
+        folded = load_folded(ring, first_lane)
+        length = row.position - folded
+        history = load_history(ring, folded, length, C)
+        full = length + row.width > C.history
+        if T.fused:
+            unfolded = Tokens(history.keys, history.to_end, tl.where(full, 1.0, history.total))
+            window = _solve_window(row, ring, unfolded, inputs, head, share == 0, C, ALIGNED)
+            if full:
+                for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.fold_stages):
+                    d = load_history_d(ring, folded, length, lane, T.tile, C)
+                    tile = round_tile(fold_tile(load_tile(state, lane, T.tile, C), d, history, C), layer, head, lane, row.position, C)
+                    store_tile(state, lane, tile, C)
+                    z = dot(split(tile, C.parts), window.x) * window.from_state
+                    _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)
+                store_folded(ring, first_lane, end_lane, row.position, C)
+                end_lane = first_lane
+        else:
+            if full:
+                for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.fold_stages):
+                    d = load_history_d(ring, folded, length, lane, T.tile, C)
+                    tile = fold_tile(load_tile(state, lane, T.tile, C), d, history, C)
+                    store_tile(state, lane, round_tile(tile, layer, head, lane, row.position, C), C)
+                store_folded(ring, first_lane, end_lane, row.position, C)
+                length = 0
+            unfolded = Tokens(history.keys, history.to_end, tl.where(full, 1.0, history.total))
+            window = _solve_window(row, ring, unfolded, inputs, head, share == 0, C, ALIGNED)
+        for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.stages):
+            if T.ahead:
+                if lane + T.prefetch < end_lane:
+                    prefetch(state + (lane + T.prefetch) * C.K, tl.minimum(end_lane - lane - T.prefetch, T.tile) * LINE, C)
+            z = dot(split(load_tile(state, lane, T.tile, C), C.parts), window.x) * window.from_state
+            d = load_history_d(ring, folded, length, lane, T.tile, C)
+            z = dot(split(d, C.parts), window.from_history, z)
+            _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)
+    else:
+        await_previous(C)
+    if share == 0:
+        every = tl.arange(0, 256)
+        zero_padding(row, out, head, every, every < C.V, C.dtype)
+
+
+def verify(
+    buffers: Buffers, layer: int, rows: Rows, weights: MixerWeights, inputs: tuple, out: torch.Tensor, after_convolve: bool
+) -> None:
+    C, pool, _, _, processors = prepared(buffers)
+    views = input_views(inputs, weights)
+    if C.snapshots:
+        return verify_with_snapshots(buffers, layer, rows, views, out)
+    T, heads = tuning.verify(C), rows.table.shape[0] * C.HV
+    shares = tuning.shares(C, T, heads, processors)
+    # The per-channel walk sums in an order that follows the layout of its loads, so it has one form.
+    is_aligned = not C.channel_decay and aligned(*inputs[:3], out)
+    launch(
+        buffers, _verify, (heads * shares,),
+        pool, layer, view(rows.table), rows.kinds, views, view(out), shares, int(after_convolve),
+        C, is_aligned, T, overlap=C.overlap, **T.options(C),
+    )

@@ -1,0 +1,107 @@
+"""How tensors reach a kernel: as an address and strides that Triton cannot specialise on.
+
+Triton compiles anew for every pattern of ones and multiples of 16 inside a tuple argument, so an
+odd slice could make a server compile. Each number is therefore sent as an odd 64-bit one, and a
+kernel has just two forms: everything aligned to 16 bytes, or anything goes.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from hybridstate.kernels.gpu.arithmetic import widen
+
+_MARK = 2**62 + 1
+MARK = tl.constexpr(_MARK)
+
+
+class View(NamedTuple):
+    """Up to three dimensions of a tensor. The address also tells if elements are the wider type."""
+
+    address: Any
+    outer: Any
+    middle: Any
+    inner: Any
+
+
+NOTHING = View(_MARK, _MARK, _MARK, _MARK)
+
+
+def view(tensor: torch.Tensor | None, wide: torch.dtype = torch.float32) -> View:
+    if tensor is None:
+        return NOTHING
+    outer, middle, inner = (*tensor.stride(), 0, 0)[:3]
+    address = _MARK + 4 * tensor.data_ptr() + 2 * (tensor.dtype == wide)
+    return View(address, _MARK + 4 * outer, _MARK + 4 * middle, _MARK + 4 * inner)
+
+
+def aligned(*tensors: torch.Tensor) -> bool:
+    """Whether every line of these tensors is contiguous and starts on a multiple of 16 bytes."""
+    for tensor in tensors:
+        *strides, last = tensor.stride()
+        if last != 1 or tensor.data_ptr() % 16:
+            return False
+        for size, stride in zip(tensor.shape, strides, strict=False):
+            if stride % 8 and size > 1:
+                return False
+    return True
+
+
+@triton.jit
+def number(sent: tl.tensor, MULTIPLE: tl.constexpr = 1) -> tl.tensor:
+    """The number that was sent, in a form from which Triton sees that `MULTIPLE` divides it."""
+    return ((sent - MARK).to(tl.uint64) // (4 * MULTIPLE)).to(tl.int64) * MULTIPLE
+
+
+@triton.jit
+def start(view: View, DTYPE: tl.constexpr, ALIGNED: tl.constexpr = False) -> tl.tensor:
+    pointer = number(view.address).to(tl.pointer_type(DTYPE))
+    return tl.multiple_of(pointer, 16) if ALIGNED else pointer
+
+
+@triton.jit
+def block(view: View, outer: tl.tensor, middle: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """Pointers to `[outer, middle]`."""
+    MULTIPLE: tl.constexpr = 8 if ALIGNED else 1
+    offset = outer * number(view.outer, MULTIPLE) + middle * number(view.middle, MULTIPLE)
+    return start(view, DTYPE, ALIGNED) + offset
+
+
+@triton.jit
+def element(
+    view: View, outer: tl.tensor, middle: tl.tensor, inner: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """Pointers to `[outer, middle, inner]`."""
+    return block(view, outer, middle, DTYPE, ALIGNED) + (inner if ALIGNED else inner * number(view.inner))
+
+
+@triton.jit
+def _load_either(
+    view: View, offset: tl.tensor, mask: tl.tensor, NARROW: tl.constexpr, WIDE: tl.constexpr
+) -> tl.tuple:
+    """Both readings of `view`, the wrong one zero. A branch would make loads wait for each other."""
+    mask, wide = mask & (view.address != MARK), (view.address & 2) != 0
+    return (
+        tl.load(start(view, NARROW) + offset, mask & (wide == 0), 0),
+        tl.load(start(view, WIDE) + offset, mask & wide, 0),
+    )
+
+
+@triton.jit
+def load_float(
+    view: View, outer: tl.tensor, middle: tl.tensor, inner: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """As float32, from a tensor of `DTYPE` or float32. A missing tensor reads as zero."""
+    offset = outer * number(view.outer) + middle * number(view.middle) + inner * number(view.inner)
+    narrow, wide = _load_either(view, offset, mask, DTYPE, tl.float32)
+    return wide if DTYPE == tl.float32 else widen(narrow) + wide
+
+
+@triton.jit
+def load_index(view: View, outer: tl.tensor, middle: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As int64, from a tensor of int32 or int64."""
+    offset = outer * number(view.outer) + middle * number(view.middle)
+    narrow, wide = _load_either(view, offset, mask, tl.int32, tl.int64)
+    return narrow.to(tl.int64) + wide

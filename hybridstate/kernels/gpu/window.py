@@ -1,0 +1,71 @@
+"""How the tokens of one window or chunk bear on each other.
+
+Matrices are `[target, source]`: a target is a key or a query, a source an earlier token's `d`.
+`lineage` is true where the source is the target's own token or one of its ancestors.
+"""
+
+import triton
+import triton.language as tl
+
+from hybridstate.kernels.gpu.arithmetic import dot, ones_where, split, transposed, widen
+from hybridstate.kernels.gpu.mixer import Inputs, key_lines, load_decay, load_keys
+
+
+@triton.jit
+def squared_norms(x: tl.tuple) -> tl.tensor:
+    """Of each line of `x`, as a column. Unlike a sum, a product has one order for any layout."""
+    line = tl.arange(0, x[0].shape[0])
+    gram = dot(x, transposed(x))
+    return tl.sum(tl.where(line[:, None] == line[None, :], gram, 0.0), 1, keep_dims=True)
+
+
+@triton.jit
+def decay_between(g: tl.tensor, lineage: tl.tensor) -> tl.tuple:
+    """From one decay per token: the decay from each source to each target, and from the start.
+
+    Each is the sum of just the tokens in between; a difference of running sums would cancel.
+    """
+    token = tl.arange(0, g.shape[0])
+    along = tl.where(lineage, tl.trans(g), 0.0)
+    between = dot(split(along, 3), ones_where(token[:, None] > token[None, :]))
+    totals = dot(split(along, 3), ones_where(tl.full(along.shape, True, tl.int1)))
+    from_start = tl.sum(tl.where(token[None, :] == 0, totals, 0.0), 1, keep_dims=True)
+    return tl.exp(between), tl.exp(from_start)
+
+
+@triton.jit
+def couple_by_channel(
+    x: tl.tensor, masks: tl.tensor, inputs: Inputs, first: tl.tensor, count: tl.tensor, head: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """With a decay per key channel: each source's weight for each line of `x`, and `x` decayed.
+
+    Walks back through the `count` tokens from `first`, so that it only ever multiplies by decays.
+    `masks` is a column of ancestor masks.
+    """
+    x, source = widen(x), tl.arange(0, x.shape[0])[None, :]
+    weights = tl.zeros((x.shape[0], x.shape[0]), tl.float32)
+    for back in range(count):
+        node = count - 1 - back
+        token = tl.full((1, 1), first + node, tl.int32)
+        key = widen(load_keys(key_lines(inputs.k, token, head, C, False), True, C))
+        g, _ = load_decay(inputs, token, head, True, C)
+        weights = tl.where(source == node, tl.sum(x * key, 1, keep_dims=True), weights)
+        x = tl.where(masks >> node & 1 != 0, x * tl.exp(g), x)
+    return weights, x
+
+
+@triton.jit
+def substitute(system: tl.tensor, TOKENS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """`(I − system)⁻¹` for the first `TOKENS` lines of a strictly lower triangular `system`.
+
+    Block substitution, doubling the solved blocks. Repeated squaring would blow up on equal keys.
+    """
+    index = tl.arange(0, system.shape[0])
+    apart = tl.where(index[:, None] < TOKENS, index[:, None] ^ index[None, :], 2 * TOKENS)
+    inverse = tl.where(index[:, None] == index[None, :], 1.0, tl.where(apart == 1, system, 0.0))
+    for level in tl.static_range(1, 6):
+        if 1 << level < TOKENS:
+            solved = split(inverse, C.solve_parts)
+            links = split(tl.where(apart >> level == 1, system, 0.0), C.solve_parts)
+            inverse = dot(split(dot(solved, links), C.solve_parts), solved, inverse)
+    return inverse
