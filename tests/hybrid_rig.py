@@ -1,5 +1,7 @@
 """A one-token-table "model" on a cache, every output of which is checked against float64."""
 
+from dataclasses import replace
+
 import torch
 
 from hybridstate import (
@@ -31,7 +33,8 @@ def config(**options):
         "page_size": 4,
         "num_pages": 64,
     }
-    return CacheConfig(mixer, [0, 1] if mixer else [], **{**defaults, **options})
+    layers = options.pop("layers", [0, 1] if mixer else [])
+    return CacheConfig(mixer, layers, **{**defaults, **options})
 
 
 def text(count, seed=0):
@@ -73,6 +76,21 @@ class Rig:
         for request in requests:
             self.cache.allocate(request)
             self.history[request] = []
+
+    def plant(self, request, tokens):
+        """Add a request that holds these tokens, without running them."""
+        self.allocate(request)
+        state = replace(self.cache.read(request), num_tokens=len(tokens))
+        for index, layer in enumerate(self.weights):
+            oracle = self.oracle(layer, tokens)
+            state.conv[index], state.ssm[index] = oracle.conv, oracle.ssm
+        if self.attention_inputs:
+            _, keys, values = zip(
+                *(self.qkv(n, tokens) for n in self.attention_inputs), strict=True
+            )
+            state = replace(state, keys=torch.stack(keys), values=torch.stack(values))
+        self.cache.write(request, state)
+        self.history[request] = list(tokens)
 
     def fork(self, source, request):
         self.cache.fork(source, request)

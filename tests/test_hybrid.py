@@ -21,9 +21,9 @@ TREE = [-1, 0, 0, 2, 2, 4, 1, 5]
 
 
 def test_one_promote_commits_both_kinds(backend):
-    rig = Rig(config(), **backend)
-    rig.allocate("a", "b", "c")
-    rig.step([(Extend("a", 11), text(11)), (Extend("b", 2), text(2, 1))])
+    rig = Rig(config(layers=[1]), **backend)
+    rig.plant("a", text(11))
+    rig.allocate("b", "c")
     rows = [(Verify("a", 8, TREE), text(8, 2)), (Extend("c", 9), text(9, 3))]
     rig.step([*rows, (Verify("b", 3), text(3, 4))], [7, 1], on_device=True)
     rig.assert_all_right()

@@ -1,8 +1,17 @@
 """Requests, steps, and every check on how they are used."""
 
 from hybridstate.managers.hybrid import HybridCacheManager
+from hybridstate.managers.offload import Offloaded
 from hybridstate.managers.recurrent import RecurrentCacheManager
 from hybridstate.managers.rows import Extend, Verify
 from hybridstate.managers.step import Frame, Step
 
-__all__ = ["Extend", "Frame", "HybridCacheManager", "RecurrentCacheManager", "Step", "Verify"]
+__all__ = [
+    "Extend",
+    "Frame",
+    "HybridCacheManager",
+    "Offloaded",
+    "RecurrentCacheManager",
+    "Step",
+    "Verify",
+]

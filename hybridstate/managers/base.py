@@ -1,6 +1,7 @@
 """The life of a request: allocate, read, write, fork, flush and free."""
 
 from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,14 +11,17 @@ from hybridstate.errors import CapacityError, StepError, whole_number
 from hybridstate.kernels import Buffers, reset
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import empty_buffer, resolve_device
-from hybridstate.managers.requests import UNPROMOTED, Requests
+from hybridstate.managers.requests import BROKEN, READY, UNPROMOTED, Requests
 from hybridstate.managers.rows import ring_of
 from hybridstate.managers.step import CONVOLVE, RECUR, capturing
 from hybridstate.managers.steps import Steps
 from hybridstate.memory import BufferSpec
+from hybridstate.pools.checkpoints import Checkpoints
 from hybridstate.pools.pages import PagePool
 from hybridstate.pools.states import StatePool
 from hybridstate.state import RequestState
+
+Item = TypeVar("Item")
 
 
 class RequestManager:
@@ -39,6 +43,7 @@ class RequestManager:
         self.backend = self.buffers.backend
         self._pool = StatePool(self.buffers)
         self._pages = PagePool(self.buffers, self._paged)
+        self._checkpoints = Checkpoints(self._pool.slots, self._pages)
         self._max_length = config.max_length if self._paged else MAX_LENGTH
         self._requests = Requests(config.max_requests)
         self._steps = Steps(self.buffers, self._requests, self._stages())
@@ -49,6 +54,11 @@ class RequestManager:
 
     def choose_slot(self, request: Hashable) -> int:
         """Hook: a slot that no request holds, for one that was allocated without naming any."""
+        if not (self._pool.slots or self._checkpoints.evict_oldest()):
+            raise CapacityError(
+                "every slot holds a request or a checkpoint; call free_checkpoint for named ones "
+                "that are no longer needed, or raise num_checkpoints"
+            )
         return self._pool.slots.next()
 
     def on_allocate(self, request: Hashable, slot: int) -> None:
@@ -67,7 +77,8 @@ class RequestManager:
 
     @property
     def free_slots(self) -> int:
-        return len(self._pool.slots)
+        """Slots that are empty, or hold only a checkpoint that may be evicted."""
+        return len(self._pool.slots) + self._checkpoints.num_evictable
 
     def slot(self, request: Hashable) -> int:
         return int(self._requests.slots[self._ring(request)])
@@ -130,8 +141,7 @@ class RequestManager:
         rings = np.array([self._ring(request)])
         self._requests.require_ready(rings, tolerate=UNPROMOTED)
         conv, ssm = self._pool.read(self._requests.slots[rings], rings)
-        if int(self.buffers["owed"][rings[0]]) == table.OWES_RUN:
-            raise StepError(f"request {request!r}: {table.FAULTS[table.NOT_RUN]}")
+        self._require_run(rings)
         length = self.length(request)
         return RequestState(conv[:, 0], ssm[:, 0], length, **self._pages.read(rings[0], length))
 
@@ -153,9 +163,7 @@ class RequestManager:
     def flush(self, requests: Iterable[Hashable] | None = None) -> None:
         """Bring the `ssm` and `conv` buffers up to date for these requests, by default all."""
         self._refuse_capture("flush")
-        if isinstance(requests, str | bytes) or not isinstance(requests, Iterable | None):
-            raise StepError(f"flush takes a list of requests, such as [{requests!r}]")
-        named = self.requests if requests is None else requests
+        named = self.requests if requests is None else self._listed("flush", requests)
         rings = np.unique(np.fromiter(map(self._ring, named), np.int64))
         self._requests.require_ready(rings)
         self._pool.flush(self._requests.slots[rings], rings)
@@ -171,6 +179,12 @@ class RequestManager:
 
     def _ring(self, request: Hashable) -> int:
         return ring_of(self._requests.rings, request)
+
+    @staticmethod
+    def _listed(call: str, items: Iterable[Item]) -> list[Item]:
+        if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+            raise StepError(f"{call} takes a list of requests, such as [{items!r}]")
+        return list(items)
 
     def _refuse_capture(self, call: str) -> None:
         if capturing(self.buffers):
@@ -191,11 +205,7 @@ class RequestManager:
     def _vet(self, request: Hashable, slot: int | None) -> int:
         """The slot that a new request may claim."""
         self._refuse_capture("allocate")
-        try:
-            if request in self:
-                raise StepError(f"request {request!r} is already in the cache; free it first")
-        except TypeError:
-            raise StepError(f"a request's id must be hashable, and {request!r} is not") from None
+        self._require_new(request)
         pool, config = self._pool, self.config
         if not pool.rings:
             raise CapacityError(
@@ -204,26 +214,57 @@ class RequestManager:
             )
         slot = self.choose_slot(request) if slot is None else slot
         slot = whole_number("slot", slot, 0, config.num_slots - 1, StepError)
-        if slot not in pool.slots:
+        self._require_vacant(slot)
+        return slot
+
+    def _require_new(self, request: Hashable) -> None:
+        try:
+            if request in self:
+                raise StepError(f"request {request!r} is already in the cache; free it first")
+        except TypeError:
+            raise StepError(f"a request's id must be hashable, and {request!r} is not") from None
+
+    def _is_vacant(self, slot: int) -> bool:
+        """Whether a caller may name a slot: it is free, or was named by a step that is over."""
+        if slot not in self._checkpoints.named:
+            return slot in self._pool.slots
+        (ring, serial), requests = self._checkpoints.named[slot], self._requests
+        return requests.step[ring] != serial or requests.status[ring] in (READY, BROKEN)
+
+    def _require_vacant(self, slot: int) -> None:
+        if slot in self._checkpoints.named and not self._is_vacant(slot):
+            raise StepError(f"an open step may still write a checkpoint to slot {slot}; finish it")
+        if not self._is_vacant(slot):
             holders = [repr(held) for held in self.requests if self.slot(held) == slot]
             raise StepError(
                 f"slot {slot} is held by {(holders or ['a checkpoint'])[0]}; choose another"
             )
-        return slot
+
+    def _require_run(self, rings: np.ndarray) -> None:
+        """Wait for the device, and raise if a graph has yet to run some request's final tokens."""
+        skipped = self.buffers["owed"].cpu().numpy()[rings] == table.OWES_RUN
+        skipped |= self.buffers["faults"].cpu().numpy()[rings] & table.NOT_RUN != 0
+        if skipped.any():
+            request = self._requests.ids[int(rings[skipped][0])]
+            raise StepError(f"request {request!r}: {table.FAULTS[table.NOT_RUN]}")
 
     def _claim(self, request: Hashable, slot: int) -> int:
+        if self._checkpoints.named.pop(slot, None) is None:
+            self._pool.slots.take(slot)
         ring = self._pool.rings.take()
-        self._requests.add(request, ring, self._pool.slots.take(slot))
+        self._requests.add(request, ring, slot)
         return ring
 
     def _start(self, ring: int, lower: int, upper: int) -> None:
         """Note that a ring has a new state, with a length between these bounds."""
         self._requests.lengths.start(ring, lower, upper, self._steps.serial)
+        self._checkpoints.start(ring, upper)
 
-    def _clear(self, ring: int) -> None:
-        """Give up all that belongs to a ring's present state."""
+    def _clear(self, ring: int, num_tokens: int = 0) -> None:
+        """Give up all that belongs to a ring's present state, but the pages of its first tokens."""
         self._steps.release(ring)
-        self._pages.resize(ring, 0)
+        self._checkpoints.release(ring)
+        self._pages.resize(ring, num_tokens)
 
     def _announce(self, request: Hashable, slot: int, ring: int) -> int:
         try:
@@ -256,6 +297,7 @@ class RequestManager:
     def _find_pages(self, needed: Callable[[], int], what: str) -> None:
         """Have `needed()` pages empty, or raise."""
         self._require_pages(needed, what)
+        self._checkpoints.evict_for_pages(needed())
 
     def _learn_lengths(self) -> None:
         """Make the bounds as tight as they can be, waiting for the device if that could help."""

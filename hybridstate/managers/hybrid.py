@@ -104,8 +104,7 @@ class HybridCacheManager(RecurrentCacheManager):
             self._find_pages(lambda: 1, "truncating inside a shared page")
             pages.resize(ring, num_tokens - num_tokens % pages.page_size)
             pages.append_copies(ring, last)
-        pages.resize(ring, num_tokens)
-        self._steps.release(ring)
+        self._clear(ring, num_tokens)
         resume(self.buffers, self.slot(request), ring, num_tokens)
         self._start(ring, num_tokens, num_tokens)
 

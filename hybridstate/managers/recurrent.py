@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from hybridstate.config import MAX_LENGTH, CacheConfig
+from hybridstate.config import CacheConfig
 from hybridstate.errors import CapacityError, StepError, whole_number
 from hybridstate.kernels import functions
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.paged import backend_of
-from hybridstate.managers.base import RequestManager
+from hybridstate.managers.offload import OffloadManager
 from hybridstate.managers.promotion import Entries, Promoter, entry_count
+from hybridstate.managers.reuse import ReuseManager
 from hybridstate.managers.rows import Plan, Row, plan_rows
 from hybridstate.managers.step import CONVOLVE, RECUR, Frame, Step
 from hybridstate.mixers import MixerWeights
@@ -22,7 +23,7 @@ from hybridstate.pools.staging import upload
 Tensor = torch.Tensor
 
 
-class RecurrentCacheManager(RequestManager):
+class RecurrentCacheManager(ReuseManager, OffloadManager):
     """Owns the recurrent state of every request, and rolls rejected drafts back.
 
     A step is `begin_step`, `forward` in each layer, then `promote`. Calls are ordered on the
@@ -227,28 +228,15 @@ class RecurrentCacheManager(RequestManager):
 
     def _reserve(self, plan: Plan) -> None:
         """The last checks of `begin_step`: is there room for all that the step may commit?"""
-        config, lengths = self.config, self._requests.lengths
+        lengths = self._requests.lengths
         ends = lengths.upper(plan.rings) + plan.widths
         if np.count_nonzero(ends > self._max_length):
             self._learn_lengths()
             ends = lengths.upper(plan.rings) + plan.widths
             self._check_length(plan.rows[int(ends.argmax())].request, int(ends.max()))
-        targets = set()
-        for number, checkpoint in plan.checkpoints.items():
-            name = f"the checkpoint of request {plan.rows[number].request!r}"
-            if not isinstance(checkpoint, tuple | list) or len(checkpoint) != 2:
-                raise StepError(f"{name} must be (position, slot), not {checkpoint!r}")
-            earliest = int(lengths.lower[plan.rings[number]]) + 1
-            whole_number(f"the position of {name}", checkpoint[0], earliest, MAX_LENGTH, StepError)
-            slot = whole_number(
-                f"the slot of {name}", checkpoint[1], 0, config.num_slots - 1, StepError
-            )
-            if slot not in self._pool.slots or slot in targets:
-                raise StepError(
-                    f"{name} would overwrite slot {slot}, which is in use; choose another"
-                )
-            targets.add(slot)
+        self._check_named(plan)
         self._reserve_pages(plan)
+        self._reserve_checkpoints(plan)
 
     def _reserve_pages(self, plan: Plan) -> None:
         """Give each row pages for its longest outcome, or raise."""

@@ -1,12 +1,14 @@
 """Pages of keys and values, and which requests and stored prefixes hold each."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
 from hybridstate.errors import StepError
 from hybridstate.kernels import Buffers
 from hybridstate.memory import pages_per_request
-from hybridstate.pools.staging import upload
+from hybridstate.pools.staging import scatter
 from hybridstate.state import RequestState
 
 Tensor = torch.Tensor
@@ -49,6 +51,9 @@ class PagePool:
     def num_private(self, ring: int) -> int:
         """Pages that become unused if this ring gives them up."""
         return int(np.count_nonzero(self._users[self.of(ring)] == 1))
+
+    def any_unused(self, pages: np.ndarray) -> bool:
+        return not self._users[pages].all()
 
     def is_shared(self, page: int) -> bool:
         return bool(self._users[page] + self._keepers[page] > 1)
@@ -99,7 +104,7 @@ class PagePool:
             for name in self.names:
                 self.buffers[name][:, target].copy_(self.buffers[name][:, source])
 
-    def places(self, ring: int, tokens: int) -> tuple[Tensor, Tensor]:
+    def _places(self, ring: int, tokens: int) -> tuple[Tensor, Tensor]:
         """The page of each of a ring's first tokens, and its place in that page."""
         index = torch.arange(tokens, device=self.buffers.device)
         return self.buffers["page_table"][ring][
@@ -109,14 +114,26 @@ class PagePool:
     def read(self, ring: int, tokens: int) -> dict[str, Tensor]:
         if not self.names:
             return {}
-        pages, places = self.places(ring, tokens)
+        pages, places = self._places(ring, tokens)
         return {name: self.buffers[name][:, pages, places] for name in self.names}
 
     @torch.no_grad()
     def write(self, ring: int, state: RequestState) -> None:
         for name in self.names:
-            pool, (pages, places) = self.buffers[name], self.places(ring, state.num_tokens)
+            pool, (pages, places) = self.buffers[name], self._places(ring, state.num_tokens)
             pool[:, pages, places] = getattr(state, name).to(pool)
+
+    def pieces(
+        self, ring: int, state: RequestState, size: int
+    ) -> Iterator[tuple[Tensor, tuple[slice | Tensor, ...], Tensor]]:
+        """`(pool, index, part)`: whole layers of `state`, about `size` bytes, and where they go."""
+        places = self._places(ring, state.num_tokens) if self.names else ()
+        for name in self.names if state.num_tokens else ():
+            whole = getattr(state, name)
+            count = max(size // whole[0].nbytes, 1)
+            for first in range(0, len(whole), count):
+                layers = slice(first, first + count)
+                yield self.buffers[name], (layers, *places), whole[layers]
 
     def shape(self, tokens: int) -> tuple[int, ...]:
         """Of one request's keys, or its values."""
@@ -141,9 +158,7 @@ class PagePool:
     def _assign(self, rings: np.ndarray, columns: np.ndarray, pages: np.ndarray) -> None:
         self._table[rings, columns] = pages
         self._users[pages] += 1
-        cells = rings * self._table.shape[1] + columns
-        index, values = upload(np.stack([cells, pages]), self.buffers.device)
-        self.buffers["page_table"].view(-1).index_copy_(0, index, values.int())
+        scatter(self.buffers["page_table"], rings * self._table.shape[1] + columns, pages)
 
 
 def _spans(

@@ -42,3 +42,11 @@ def upload(values: Sequence[int] | np.ndarray, device: torch.device) -> torch.Te
     """`values` as an int64 tensor on `device`, without waiting for it."""
     host = torch.tensor(values, dtype=torch.int64, device="cpu")
     return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
+
+
+def scatter(
+    table: torch.Tensor, cells: Sequence[int] | np.ndarray, values: Sequence[int] | np.ndarray
+) -> None:
+    """Set these cells of an int32 table on the device, counted as if it were flat."""
+    index, new = upload(np.stack([cells, values]), table.device)
+    table.view(-1).index_copy_(0, index, new.int())

@@ -70,11 +70,21 @@ class StatePool:
 
     def copy(self, source: tuple[int, int], target: tuple[int, int]) -> None:
         """Copy a `(slot, ring)` with its unfolded tokens, so that both go on with the same bits."""
-        for name in ("ssm", "conv", "conv_ring", "ring_d", "ring_k", "ring_g", "folded"):
+        self.copy_slot(source[0], target[0])
+        for name in ("conv_ring", "ring_d", "ring_k", "ring_g", "folded"):
             if name in self.buffers:
-                by_ring = name not in ("ssm", "conv")
-                self.buffers[name][:, target[by_ring]].copy_(self.buffers[name][:, source[by_ring]])
+                self.buffers[name][:, target[1]].copy_(self.buffers[name][:, source[1]])
         self.buffers["committed"][target[1]].copy_(self.buffers["committed"][source[1]])
+
+    def copy_slot(self, source: int, target: int) -> None:
+        for name in ("ssm", "conv") if self._layers else ():
+            self.buffers[name][:, target].copy_(self.buffers[name][:, source])
+
+    def fold_into(self, target: int, slot: int, ring: int) -> None:
+        """Put a request's present state in another slot."""
+        if self._layers:
+            conv, ssm = self.read(np.array([slot]), np.array([ring]))
+            self.buffers["conv"][:, target], self.buffers["ssm"][:, target] = conv[:, 0], ssm[:, 0]
 
     def _fold(
         self, slots: np.ndarray, rings: np.ndarray, into: tuple[Tensor, Tensor] | None

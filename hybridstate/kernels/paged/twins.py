@@ -84,8 +84,10 @@ def _softmax_rows(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float
     if not (k.sum() + v.sum()).isfinite():
         broken = ~(k.isfinite() & v.isfinite()).all(-1)
         k, v = (x.masked_fill(broken[..., None], 0) for x in (k, v))
-    heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
-    out = F.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
+    heads_first = [x.contiguous().transpose(0, 1)[None] for x in (q, k, v)]
+    out = F.scaled_dot_product_attention(
+        heads_first[0], heads_first[1], heads_first[2], visible, scale=scale, enable_gqa=True
+    )
     out = out[0].transpose(0, 1)
     if broken is None:
         return out
