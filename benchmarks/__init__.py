@@ -1,0 +1,1 @@
+"""Speed measurements beside other projects' kernels. Run `python -m benchmarks --help`."""

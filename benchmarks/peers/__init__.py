@@ -1,0 +1,65 @@
+"""Other projects' kernels, each called the way its own engine calls it.
+
+They are loaded from the folder that `python -m benchmarks.peers` fills, without their engines.
+"""
+
+import functools
+import importlib
+import os
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+FOLDER = Path(os.environ.get("PEERS", Path(__file__).parents[2] / ".peers"))
+VERSIONS = {
+    "sglang": "1.0.1",
+    "fla-core": "0.6.2",
+    "flashinfer-python": "0.7.8",
+    "nvidia-cutlass-dsl": "4.8.0",
+    "apache-tvm-ffi": "0.1.16",
+}
+#: A file that shows whether each part of the folder is there.
+MARKERS = {
+    "sglang": "sglang/kernels/numerics.py",
+    "fla-core": "fla/__init__.py",
+    "flashinfer-python": "cute.tar.xz",
+}
+
+
+class Missing(Exception):
+    """A peer is not installed. Its measurements are skipped."""
+
+
+def installed() -> dict[str, str]:
+    return {name: VERSIONS[name] for name, path in MARKERS.items() if (FOLDER / path).exists()}
+
+
+def require(path: str) -> Path:
+    if not (FOLDER / path).exists():
+        raise Missing(f"no {path}: run python -m benchmarks.peers {FOLDER.name}")
+    return FOLDER / path
+
+
+def load(module: str) -> Any:
+    """Import one of the peers' modules."""
+    path = module.replace(".", "/")
+    require(path if (FOLDER / path).is_dir() else path + ".py")
+    _put_first()
+    return importlib.import_module(module)
+
+
+def stand_in(name: str, **members: object) -> None:
+    """Replace an engine's module that its kernels import, but do not need for their work."""
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__dict__.update(members)
+
+
+@functools.cache
+def _put_first() -> None:
+    sys.path.insert(0, str(FOLDER))
+    sys.dont_write_bytecode = True
+    for name in [name for name in sys.modules if name.partition(".")[0] == "fla"]:
+        del sys.modules[name]  # transformers imports any version that is installed
+    for name in ("sglang", "flashinfer"):  # an installed package would win over a bare folder
+        stand_in(name, __path__=[str(FOLDER / name)])

@@ -1,0 +1,100 @@
+"""flash-linear-attention's Gated DeltaNet."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.peers import load
+from benchmarks.steps import Peer
+from benchmarks.workload import Workload
+
+Tensor = torch.Tensor
+#: Processes that compile its many autotuning candidates side by side.
+SHARES = 6
+
+
+@functools.cache
+def kernels(name: str) -> Any:
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # a choice made on a busy GPU must not be kept
+    return load("fla." + name)
+
+
+@contextmanager
+def autotuning(share: int | None = None) -> Iterator[None]:
+    """Tune afresh for the shapes in this block, with every candidate but short trials.
+
+    With a `share`, only compile that one of `SHARES` parts of the candidates, for Triton's cache.
+    """
+    load("fla")
+    from triton.runtime.autotuner import Autotuner
+    from triton.testing import do_bench
+
+    tuners, prune = set(), Autotuner.prune_configs
+
+    def candidates(tuner: Any, arguments: Any) -> list[Any]:
+        tuners.add(tuner)
+        configs = prune(tuner, arguments)
+        return configs if share is None else configs[share % len(configs) :: SHARES]
+
+    def trial(tuner: Any, launch: Any, quantiles: Any) -> Any:
+        if share is None:
+            return do_bench(launch, warmup=1, rep=4, quantiles=quantiles)
+        launch()
+        return [0.0] * len(quantiles)
+
+    with mock.patch.multiple(Autotuner, prune_configs=candidates, do_bench=trial):
+        try:
+            yield
+        finally:
+            for tuner in tuners:
+                tuner.cache.clear()
+
+
+class Decode(Peer):
+    """Its layer's three convolutions, then the fused recurrent kernel, updating in place.
+
+    It has no slots, so each turn's states lie in order and are not gathered.
+    """
+
+    def __init__(self, work: Workload, *, values_first: bool = False) -> None:
+        super().__init__(work)
+        mixer, self.values_first = work.case.mixer, values_first
+        keys = mixer.key_heads * mixer.key_dim
+        self.sizes = [keys, keys, mixer.conv_dim - 2 * keys]
+        self.weights = [part.clone() for part in work.weights.conv_weight.split(self.sizes)]
+        windows = torch.nn.functional.pad(work.conv, (1, 0))  # it keeps one input more
+        states = work.ssm if values_first else work.ssm.mT
+        self.ssm = [work.per_layer(states[slots]) for slots in work.slots]
+        self.conv = [
+            [work.per_layer(part) for part in windows[slots].split(self.sizes, 1)]
+            for slots in work.slots
+        ]
+
+    def layer(self, layer: int, turn: int, index: int) -> Tensor:
+        work, mixer = self.work, self.work.case.mixer
+        update = kernels("modules.causal_conv1d.ops").causal_conv1d_update
+        parts = zip(work.x[layer].split(self.sizes, 1), self.conv[turn], self.weights, strict=True)
+        q, k, v = (
+            update(x, windows[layer], weight=weight, activation="silu")[0]
+            for x, windows, weight in parts
+        )
+        return kernels("ops.gated_delta_rule.fused_recurrent").fused_recurrent_gated_delta_rule_fwd(
+            q=q.view(-1, 1, mixer.key_heads, mixer.key_dim),
+            k=k.view(-1, 1, mixer.key_heads, mixer.key_dim),
+            v=v.view(-1, 1, mixer.value_heads, mixer.value_dim),
+            g=work.a[layer, :, None],
+            beta=work.b[layer, :, None],
+            A_log=work.weights.A_log,
+            dt_bias=work.weights.dt_bias,
+            scale=mixer.key_dim**-0.5,
+            initial_state=self.ssm[turn][layer],
+            inplace_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            use_beta_sigmoid_in_kernel=True,
+            state_v_first=self.values_first,
+        )[0]

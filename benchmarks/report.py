@@ -1,0 +1,185 @@
+"""Redraw the plots and tables of docs/performance.md from the stored results.
+
+A suite's table goes between the lines `<!-- table: SUITE -->` and `<!-- end -->`.
+"""
+
+import argparse
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import results
+from benchmarks.results import Record
+from benchmarks.suites import QWEN
+from benchmarks.workload import DTYPE_NAMES
+from hybridstate import CacheConfig
+
+ROOT = Path(__file__).parents[1]
+MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+#: Qwen3.5-9B's recurrent layers, and the memory that the second plot gives them.
+LAYERS, BUDGET = 24, 20 * 2**30
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.1f}" if value < 1000 else f"{value:,.0f}"
+
+
+def _time(cell: Record, name: str) -> str:
+    result = cell["results"].get(name)
+    if result is None:
+        return ""
+    if (time := results.time_of(cell, name)) is None:
+        return "not run" if "skipped" in result else "failed"
+    return _figure(time) + (f" ({_figure(result['wall_us'])})" if "wall_us" in result else "")
+
+
+def _target_title(target: Record, several: bool) -> str:
+    rival = target["against"][0] if len(target["against"]) == 1 else "fastest"
+    return f"{rival if target['against'] else 'limit'} ÷ {target['subject']}" if several else "lead"
+
+
+def _lead(cell: Record, target: Record) -> str:
+    if (achieved := results.ratio(cell, target)) is None:
+        return ""
+    if target["ratio"] is None:
+        return f"{achieved:.2f}"
+    return f"{achieved:.2f} ({target['ratio']:.2f}, {results.verdict(cell, target)})"
+
+
+def _row(cell: Record, contestants: list[str]) -> dict[str, str]:
+    row = {"cell": cell["name"]}
+    if "state" in cell:
+        row = {name: str(cell[name]) for name in ("state", "width", "heads", "batch")}
+        row |= {"rows": cell["shape"]} if cell["shape"] != "chain" else {}
+        row["floor"] = _figure(cell["floor_bytes"] / cell["machine"]["copy_bytes_per_us"])
+    row |= {name: _time(cell, name) for name in contestants}
+    for target in cell["targets"]:
+        row[f"{_target_title(target, len(cell['targets']) > 1)} (target)"] = _lead(cell, target)
+    for key, title in (("device_bytes", "GPU bytes"), ("python_bytes", "Python bytes")):
+        if key in (ours := cell["results"].get("ours", {})):
+            row[title] = f"{ours[key]:,}"
+    return row
+
+
+def _errors(cells: list[Record], contestants: list[str]) -> str:
+    ranges = []
+    for name in contestants:
+        found = [cell["results"].get(name, {}).get("error") for cell in cells]
+        if errors := sorted(error for error in found if error is not None):
+            ends = dict.fromkeys(f"{error:.1e}" for error in (errors[0], errors[-1]))
+            ranges.append(f"{name} {' to '.join(ends)}")
+    return f" Output error against float64: {'; '.join(ranges)}." if ranges else ""
+
+
+def _hardware(cell: Record) -> str:
+    machine = cell["machine"]
+    on_gpu = machine["gpu"] if cell["suite"] != "cpu" else None
+    versions = ", ".join(map(" ".join, machine["versions"].items()))
+    return f"{on_gpu or '{cpu} ({cpu_cores} cores)'.format(**machine)} with {versions}"
+
+
+def table(cells: list[Record]) -> str:
+    """One suite in Markdown, with its hardware and errors below."""
+    contestants = list(dict.fromkeys(name for cell in cells for name in cell["results"]))
+    rows = [_row(cell, contestants) for cell in cells]
+    titles = list(dict.fromkeys(title for row in rows for title in row))
+    lines = [titles, ["---"] * len(titles), *([row.get(t, "") for t in titles] for row in rows)]
+    hardware = "; ".join(dict.fromkeys(map(_hardware, cells)))
+    body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return f"\n{body}\nMicroseconds on {hardware}.{_errors(cells, contestants)}\n\n"
+
+
+def fill(page: str, cells: list[Record]) -> str:
+    """`page` with a fresh table between each pair of markers whose suite has results."""
+
+    def refill(match: re.Match[str]) -> str:
+        suite = [cell for cell in cells if cell["suite"] == match[2]]
+        return match[1] + table(suite) + match[3] if suite else match[0]
+
+    return MARKED.sub(refill, page)
+
+
+def _style(axes: Any, ticks: list[int], x_label: str, y_label: str, title: str) -> None:
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log")
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.minorticks_off()
+    axes.grid(alpha=0.25)
+    axes.set(xlabel=x_label, ylabel=y_label, title=title)
+
+
+def plot_times(figure: Any, cells: list[Record]) -> None:
+    cells = [cell for cell in cells if cell["heads"] == cells[0]["heads"]]
+    panels = sorted({(cell["state"], cell["width"]) for cell in cells}, reverse=True)
+    names = list(dict.fromkeys(name for cell in cells for name in cell["results"]))
+    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    lines = {}
+    for axes, (state, width) in zip(grid, panels, strict=True):
+        own = [cell for cell in cells if (cell["state"], cell["width"]) == (state, width)]
+        own.sort(key=lambda cell: cell["batch"])
+        for number, name in enumerate(names):
+            points = [(c["batch"], time) for c in own if (time := results.time_of(c, name))]
+            if points:
+                style = {"color": f"C{number}", "linewidth": 2.5 if name == "ours" else 1.2}
+                label = "hybridstate" if name == "ours" else name
+                (lines[label],) = axes.plot(*zip(*points, strict=True), marker=".", **style)
+        y_label = "µs per layer and step" if axes is grid[0] else ""
+        _style(axes, [c["batch"] for c in own], "batch", y_label, f"{state} state, width {width}")
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=5, frameon=False)
+    figure.suptitle(f"Gated DeltaNet, a whole speculative step, {cells[0]['machine']['gpu']}")
+
+
+def plot_requests(figure: Any) -> None:
+    """From the memory plan, which is exact, so it needs no measurement."""
+    axes, widths = figure.subplots(), [2, 4, 8, 16, 32]
+    for dtype, line in ((torch.float32, "-"), (torch.bfloat16, "--")):
+        for number, rollback in enumerate(("ring", "snapshot")):
+            config = CacheConfig(QWEN, range(LAYERS), state_dtype=dtype, rollback=rollback)
+            counts = [replace(config, max_width=w).fit(BUDGET).max_requests for w in widths]
+            label = f"{rollback}, {DTYPE_NAMES[dtype]} state"
+            axes.plot(widths, counts, f"C{number}.{line}", label=label)
+            for width, count in zip(widths, counts, strict=True):
+                axes.annotate(count, (width, count), (0, 4), textcoords="offset points", size=8)
+    title = f"Qwen3.5-9B's recurrent layers in {BUDGET // 2**30} GiB"
+    _style(axes, widths, "width", "requests that fit", title)
+    axes.legend(frameon=False)
+
+
+def draw(cells: list[Record], docs: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise SystemExit('the plots need matplotlib: pip install ".[benchmarks]"') from None
+    figure = Figure((6, 4), layout="constrained")
+    plot_requests(figure)
+    figure.savefig(docs / "requests-by-width.png", dpi=110)
+    if race := [cell for cell in cells if cell["suite"] == "race"]:
+        figure = Figure((11, 4), layout="constrained")
+        plot_times(figure, race)
+        figure.savefig(docs / "time-by-batch.png", dpi=110)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("--results", type=Path, default=ROOT / "benchmarks" / "results")
+    parser.add_argument("--docs", type=Path, default=ROOT / "docs")
+    args = parser.parse_args(argv)
+    cells, page = results.read(args.results), args.docs / "performance.md"
+    if not cells:
+        parser.error(f"there are no results; run python -m benchmarks --out {args.results}")
+    if not page.exists():
+        parser.error(f"there is no {page}; name its folder with --docs")
+    text = page.read_text(encoding="utf-8")
+    page.write_text(fill(text, cells), encoding="utf-8")
+    draw(cells, args.docs)
+    marked, measured = {m[2] for m in MARKED.finditer(text)}, {cell["suite"] for cell in cells}
+    for suite in sorted(marked ^ measured):
+        print(f"{suite} has " + ("no results" if suite in marked else f"no markers in {page.name}"))
+
+
+if __name__ == "__main__":
+    main()

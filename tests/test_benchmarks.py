@@ -1,0 +1,202 @@
+"""The benchmarks on tiny shapes: they compute the right thing, survive failures and report."""
+
+import builtins
+import contextlib
+import json
+import os
+import pickle
+import time
+from functools import partial
+
+import pytest
+import torch
+
+from benchmarks import cpu, peers, prompts, report, results, run, suites
+from benchmarks.host import measure_host
+from benchmarks.offload import measure_offload
+from benchmarks.peers import fla, sglang
+from benchmarks.steps import Ours, measure_steps
+from benchmarks.workers import Worker
+from benchmarks.workload import Case
+from hybridstate import GatedDelta, KimiDelta, Mamba2
+
+GDN, KDA, MAMBA = GatedDelta(1, 2, 32, 32), KimiDelta(1, 32, 32), Mamba2(2, 16, 32)
+#: Twice the error of rounding a result to fp16, and four times for peers, which round more often.
+OURS, THEIRS = 5e-4, 1e-3
+
+
+def tiny(mixer, width, device, batch=2, **fields):
+    fields = {"layers": 1, "steps": 6, "dtype": torch.float16, **fields}
+    return Case(mixer, batch, width, device=device, **fields)
+
+
+@pytest.mark.parametrize(
+    ("mixer", "width", "shape", "options"),
+    [
+        (GDN, 1, "chain", {}),
+        (GDN, 8, "ragged", {}),
+        (GDN, 8, "shallow", {}),
+        (GDN, 8, "tree", {}),
+        (GDN, 4, "chain", {"checkpoint_interval": 8, "num_checkpoints": 4}),
+        (MAMBA, 4, "chain", {}),
+        (KDA, 4, "chain", {"rollback": "snapshot"}),
+    ],
+)
+def test_our_timed_steps_are_right(device, mixer, width, shape, options):
+    case = tiny(mixer, width, device, shape=shape, layers=2)
+    result = measure_steps(case, repeats=1, **options)
+    assert result["error"] < OURS
+    assert result["us"] > 0
+
+
+def test_the_error_check_notices_a_wrong_commit(device):
+    class KeepsTooMuch(Ours):
+        def __init__(self, work):
+            work.accepted[-2].fill_(work.case.width)
+            super().__init__(work)
+
+    case = tiny(GDN, 8, device)
+    assert measure_steps(case, KeepsTooMuch, repeats=0)["error"] > results.MAX_ERROR
+
+
+def test_prompts_host_and_offload(device):
+    case = prompts.Prompts(GDN, (20, 90), torch.float16, device)
+    assert prompts.measure_prompts(case, repeats=1)["error"] < OURS
+    for mode in ("eager", "list", "graph"):
+        result = measure_host(8, mode, device=device, repeats=1)
+        assert result["us"] >= result["begin_us"] > 0
+    for outward in (True, False):
+        measure = partial(measure_offload, GDN, 2, outward, layers=3, device=device, repeats=1)
+        assert measure()["bytes"] == measure(plain=True)["bytes"] == 2 * 3 * (8192 + 768)
+
+
+@pytest.mark.parametrize(("width", "kernel"), [(4, "recurrent"), (90, "chunk")])
+def test_both_sides_of_the_cpu_suite_compute_the_same_layer(width, kernel):
+    pytest.importorskip("transformers")
+    measure = partial(cpu.measure_cpu, GDN, 2, width, repeats=1)
+    assert measure()["error"] < 2e-6
+    assert measure(cpu.transformers_layer, kernel=kernel)["error"] < 2e-6
+
+
+@pytest.fixture
+def interpreted_peers(device, monkeypatch):
+    """What the peers' code assumes of a GPU and of compiled Triton, supplied on a CPU."""
+    if device != "cpu" or not {"sglang", "fla-core"} <= set(peers.installed()):
+        pytest.skip("runs on a CPU, after python -m benchmarks.peers .peers --triton-only")
+    tl = pytest.importorskip("triton.language")
+
+    class Index(int):
+        def to(self, dtype):
+            return self
+
+    for module in (
+        sglang.kernels("attention.linear.gdn_replayssm_spec_fold"),
+        fla.kernels("ops.common.chunk_delta_h"),
+    ):
+        monkeypatch.setitem(vars(module), "range", lambda *a: map(Index, builtins.range(*a)))
+    monkeypatch.setattr(sglang.kernels("attention.fla.fused_recurrent"), "exp", lambda x: tl.exp(x))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setitem(vars(torch.cpu), "device", contextlib.nullcontext)
+
+
+@pytest.mark.filterwarnings("ignore:Triton is not supported")
+@pytest.mark.parametrize(
+    ("kind", "mixer", "width", "steps"),
+    [
+        (sglang.Snapshot, GDN, 4, 2),
+        (sglang.Snapshot, KDA, 4, 2),
+        (sglang.Snapshot, MAMBA, 4, 2),
+        (sglang.Refold, GDN, 4, 2),
+        (sglang.Refold, KDA, 4, 2),
+        (sglang.Ring, GDN, 8, 5),
+        (sglang.Decode, GDN, 1, 2),
+        (sglang.RingDecode, GDN, 1, 18),
+        (fla.Decode, GDN, 1, 2),
+    ],
+)
+def test_peers_are_called_rightly(interpreted_peers, kind, mixer, width, steps):
+    with fla.autotuning(fla.SHARES - 1):
+        result = measure_steps(tiny(mixer, width, "cpu", steps=steps), kind, repeats=0)
+    assert result["error"] < THEIRS
+
+
+@pytest.mark.filterwarnings("ignore:Triton is not supported")
+def test_the_chunked_peer_is_called_rightly(interpreted_peers, monkeypatch):
+    for clock in ("queued_time", "wall_time"):
+        monkeypatch.setattr(prompts, clock, lambda *args: 1.0)
+    case = prompts.Prompts(GDN, (20, 80), torch.float16, "cpu")
+    with fla.autotuning(0):
+        assert prompts.measure_prompts(case, prompts.chunked, repeats=1)["error"] < THEIRS
+
+
+def test_every_cell_can_be_sent_to_a_worker_and_is_compiled():
+    chosen = run.choose(list(suites.SUITES), "", ["*"])
+    keys = [(suite, cell.name, name) for suite, cell in chosen for name in cell.contestants]
+    assert len(set(keys)) == len(keys)
+    assert sum(suite == "race" for suite, _ in chosen) == 20
+    jobs = pickle.loads(pickle.dumps(run.compile_jobs(chosen)))
+    assert {key for job in jobs for key, _ in job} == set(keys)
+    for _, cell in chosen:
+        for target in cell.targets:
+            assert {target.subject, *target.against} <= set(cell.contestants)
+
+
+@pytest.mark.parametrize(
+    "argv", [["racing"], ["race", "--cells", "("], ["--only", "nobody"], ["cpu", "--repeats", "0"]]
+)
+def test_bad_arguments_are_refused(argv, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run.main(argv)
+    assert "error:" in capsys.readouterr().err
+
+
+def test_a_worker_outlives_a_crash_and_a_hang():
+    worker = Worker(timeout=120)
+    try:
+        assert worker.run(partial(os._exit, 1))["failed"] == "its process died"
+        assert worker.run(partial(dict, us=1))["us"] == 1
+        worker._timeout = 0.05
+        assert "no result after" in worker.run(partial(time.sleep, 60))["failed"]
+    finally:
+        worker.close()
+
+
+def absent(repeats):
+    peers.require("no/such/peer.py")
+
+
+def test_a_run_records_failures_and_goes_on(tmp_path, monkeypatch, capsys):
+    measure = partial(cpu.measure_cpu, GDN, 2, 4)
+    contestants = {"broken": partial(measure, None), "absent": absent, "ours": measure}
+    targets = [suites.Target("ours", (), 1.0, 1e9)]
+    cell = suites.Cell("tiny", contestants, targets, needs_gpu=False)
+    monkeypatch.setitem(suites.SUITES, "cpu", lambda: [cell])
+    assert run.main(["cpu", "--compile", "--jobs", "1", "--out", str(tmp_path)]) == 1
+    (stored,) = results.read(tmp_path)
+    assert "TypeError" in stored["results"]["broken"]["failed"]
+    assert "python -m benchmarks.peers" in stored["results"]["absent"]["skipped"]
+    assert stored["machine"]["versions"]["torch"] == torch.__version__
+    assert "for 1.00 met" in capsys.readouterr().out
+
+
+def test_the_report_shows_the_newest_results_and_losses(tmp_path):
+    pytest.importorskip("matplotlib")
+    machine = {"gpu": "A GPU", "copy_bytes_per_us": 3e6, "versions": {"torch": "2"}}
+    cell = next(suites.race())
+    target = {"subject": "ours", "against": ["slow", "fast", "wrong"], "ratio": 1.4}
+    for date, ours in (("2026-02", 8.0), ("2026-01", 1.0)):
+        times = {"ours": ours, "slow": 20.0, "fast": 10.0, "wrong": 0.1}
+        found = {n: {"us": t, "error": 1.0 if n == "wrong" else 2e-3} for n, t in times.items()}
+        record = {"suite": "race", "name": "a", **cell.facts, "targets": [target], "results": found}
+        results.write(tmp_path / f"{ours}.json", {**machine, "date": date}, [record])
+    (tmp_path / "generation.json").write_text(json.dumps({"cells": [{}]}))
+    page = tmp_path / "performance.md"
+    page.write_text("Before.\n<!-- table: race -->\nstale\n<!-- end -->\nAfter.\n")
+    report.main(["--results", str(tmp_path), "--docs", str(tmp_path)])
+    text = page.read_text()
+    assert (
+        "| fp32 | 4 | 16/32 | 1 | 0.7 | 8.0 | 20.0 | 10.0 | failed | 1.25 (1.40, missed) |" in text
+    )
+    assert text.startswith("Before.") and text.endswith("After.\n") and "stale" not in text
+    assert report.fill(text, results.read(tmp_path)) == text
+    assert len(list(tmp_path.glob("*.png"))) == 2
