@@ -2,5 +2,6 @@
 
 from hybridstate.testing.oracle import Oracle, relative_error
 from hybridstate.testing.samples import random_tokens, random_weights
+from hybridstate.testing.scenarios import SCENARIOS
 
-__all__ = ["Oracle", "random_tokens", "random_weights", "relative_error"]
+__all__ = ["SCENARIOS", "Oracle", "random_tokens", "random_weights", "relative_error"]

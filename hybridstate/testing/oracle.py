@@ -1,7 +1,7 @@
 """The right answer: the recurrence token by token in float64, short enough to check by eye."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +35,6 @@ class Oracle:
     def copy(self) -> "Oracle":
         return copy.copy(self)  # its tensors are replaced, never changed
 
-    @torch.no_grad()
     def extend(
         self, x: Tensor, a: Tensor, b: Tensor | None, *, mixed: Tensor | None = None
     ) -> Tensor:
@@ -43,13 +42,9 @@ class Oracle:
 
         `mixed` replaces the convolution's result, to judge the recurrence alone.
         """
-        outputs = []
-        for t in range(len(x)):
-            convolved = self._convolve(x[t])
-            q, k, v = self.mixer.split(
-                (convolved if mixed is None else mixed[t]).to(self._precision)
-            )
-            outputs.append(self._recur(q, k, v, a[t], None if b is None else b[t]))
+        windows = self._windows(x, None)
+        outputs = [self._recur(*token) for token in self._tokens(windows, x, a, b, mixed)]
+        self.conv = windows[-1, :, 1:]
         return torch.stack(outputs)
 
     def verify(
@@ -62,46 +57,71 @@ class Oracle:
         mixed: Tensor | None = None,
     ) -> tuple[Tensor, list["Oracle"]]:
         """The outputs of a chain or a tree, and an oracle after each node; this one stays."""
+        windows = self._windows(x, parents)
         outputs: list[Tensor] = []
         after: list[Oracle] = []
-        for t, parent in enumerate(range(-1, len(x) - 1) if parents is None else parents):
+        for t, token in enumerate(self._tokens(windows, x, a, b, mixed)):
+            parent = t - 1 if parents is None else parents[t]
             after.append((self if parent < 0 else after[parent]).copy())
-            token = [None if values is None else values[t : t + 1] for values in (b, mixed)]
-            outputs.append(after[t].extend(x[t : t + 1], a[t : t + 1], token[0], mixed=token[1]))
-        return torch.cat(outputs), after
+            after[t].conv = windows[t, :, 1:]
+            outputs.append(after[t]._recur(*token))
+        return torch.stack(outputs), after
 
-    def _convolve(self, x: Tensor) -> Tensor:
-        inputs = torch.cat([self.conv, x[:, None]], 1).to(self._precision)
-        self.conv = inputs[:, 1:]
-        total = (inputs * self.weights.conv_weight).sum(1)
-        if self.weights.conv_bias is not None:
-            total = total + self.weights.conv_bias
-        return F.silu(total).to(x.dtype)
+    def convolve(self, x: Tensor, *, parents: Sequence[int] | None = None) -> Tensor:
+        """The convolution and SiLU of these tokens, in their dtype. The oracle stays."""
+        return self._activate(self._windows(x, parents)).to(x.dtype)
 
-    def _recur(self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor | None) -> Tensor:
+    def _windows(self, x: Tensor, parents: Sequence[int] | None) -> Tensor:
+        """Each token's last `W` inputs, its own included: `[tokens, conv_dim, W]`."""
+        x = x.detach().to(self._precision)
+        if parents is None:
+            return torch.cat([self.conv.T.to(x.dtype), x]).unfold(0, self.mixer.conv_width, 1)
+        windows: list[Tensor] = []
+        for t, parent in enumerate(parents):
+            earlier = self.conv if parent < 0 else windows[parent][:, 1:]
+            windows.append(torch.cat([earlier, x[t, :, None]], 1))
+        return torch.stack(windows)
+
+    def _activate(self, windows: Tensor) -> Tensor:
+        total, bias = (windows * self.weights.conv_weight).sum(2), self.weights.conv_bias
+        return F.silu(total if bias is None else total + bias)
+
+    @torch.no_grad()
+    def _tokens(
+        self, windows: Tensor, x: Tensor, a: Tensor, b: Tensor | None, mixed: Tensor | None
+    ) -> Iterator[tuple[Tensor, ...]]:
+        """All that does not depend on the state, per token, with a leading head dimension."""
         mixer, weights, heads = self.mixer, self.weights, self.mixer.value_heads
-        q, k = (x.repeat_interleave(heads // mixer.key_heads, 0)[:, None] for x in (q, k))
+        mixed = self._activate(windows).to(x.dtype) if mixed is None else mixed
+        q, k, v = mixer.split(mixed.to(self._precision))
+        q, k = (x.repeat_interleave(heads // mixer.key_heads, 1) for x in (q, k))
         rate = weights.A_log.to(self._precision).exp()[:, None]
-        raw = a.to(self._precision).reshape(heads, -1) + weights.dt_bias.reshape(heads, -1)
+        raw = a.to(self._precision).reshape(len(a), heads, -1) + weights.dt_bias.reshape(heads, -1)
         dt = F.softplus(raw)
         if isinstance(mixer, Mamba2):
             dt = dt.clamp(*mixer.dt_limit)
         g = -rate * dt
         if isinstance(mixer, KimiDelta) and mixer.gate_lower_bound is not None:
             g = mixer.gate_lower_bound * (rate * raw).sigmoid()
-        state = self.ssm.to(self._precision) * g.exp()[:, None]
         if b is None:
-            d = dt * v
+            strength = dt
         else:
             q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
             q = q * mixer.key_dim**-0.5
             doubled = isinstance(mixer, GatedDelta) and mixer.double_beta
-            beta = b.to(self._precision).sigmoid()[:, None] * (2 if doubled else 1)
-            d = beta * (v - (state * k).sum(-1))
-        state = state + d[:, :, None] * k
+            strength = b.to(self._precision).sigmoid()[..., None] * (2 if doubled else 1)
+        skip = torch.zeros_like(v) if weights.D is None else weights.D[:, None] * v
+        columns = (x[..., None] for x in (q, k, v, strength))
+        return zip(*columns, g.exp()[:, :, None], skip, strict=True)
+
+    def _recur(
+        self, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, decay: Tensor, skip: Tensor
+    ) -> Tensor:
+        state = self.ssm.to(decay.dtype) * decay
+        d = strength * (v - state.bmm(k) if self.mixer.delta_rule else v)
+        state.addcmul_(d, k.mT)
         self.ssm = state.to(self._state_dtype).to(self._precision)
-        out = (state * q).sum(-1)
-        return out if weights.D is None else out + weights.D[:, None] * v
+        return state.bmm(q)[..., 0] + skip
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -1,0 +1,348 @@
+"""Runs a cache on random tokens beside the oracle, and raises `AssertionError` where they part."""
+
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from hybridstate.managers import Extend, Frame, RecurrentCacheManager, Step, Verify
+from hybridstate.managers.rows import Row
+from hybridstate.mixers import MixerWeights
+from hybridstate.state import RequestState
+from hybridstate.testing.contract import Measured, Meter
+from hybridstate.testing.poison import poison
+from hybridstate.testing.reference import Reference, Tokens
+from hybridstate.testing.samples import random_tokens, random_weights
+
+Tensor = torch.Tensor
+#: Per layer: the convolution's result, and the output.
+Results = list[tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a request should hold."""
+
+    layers: tuple[Reference, ...]
+    length: int
+
+
+@dataclass(eq=False)
+class Trial:
+    """A step and what the driver knows of it."""
+
+    step: Step
+    rows: list[Row]
+    #: Per layer, packed, on the CPU. Padding is NaN. A test may change them before `run`.
+    inputs: list[Tokens]
+    #: Per request, `[layers, width, value_heads, value_dim]` on the CPU.
+    outputs: dict[Hashable, Tensor] = field(default_factory=dict)
+    #: Per Verify request, what it should hold after each node.
+    nodes: dict[Hashable, list[Expected]] = field(default_factory=dict)
+    #: Requests that were freed or rewritten in mid-step.
+    dropped: set[Hashable] = field(default_factory=set)
+
+    @property
+    def waiting(self) -> list[Row]:
+        return [row for row in self.rows if isinstance(row, Verify)]
+
+
+class Driver:
+    """Makes each call on `cache` and on the oracle. `finish` then applies the numerical contract.
+
+    A request's tokens depend only on `seed`, its id and how many rows it has had. `edit_tokens`
+    may change them in place, and `edit_weights` each layer's weights. With `slow_decay`, the
+    contract's allowance for decay above 0.99 per token applies.
+    """
+
+    def __init__(
+        self,
+        cache: RecurrentCacheManager,
+        *,
+        seed: int = 0,
+        edit_weights: Callable[[MixerWeights], Any] | None = None,
+        edit_tokens: Callable[[Tensor, Tensor, Any], Any] | None = None,
+        slow_decay: bool = False,
+    ) -> None:
+        self.cache, self.config, self._seed = cache, cache.config, seed
+        self._edit_tokens = edit_tokens
+        generator = torch.Generator().manual_seed(seed)
+        #: By layer number, on the cache's device.
+        self.weights: dict[int, MixerWeights] = {}
+        zeros = []
+        for layer in self.config.layers:
+            assert self.config.mixer is not None
+            weights = random_weights(
+                self.config.mixer, dtype=self.config.dtype, generator=generator
+            )
+            if edit_weights:
+                edit_weights(weights)
+            self.weights[layer] = MixerWeights(*self.upload(list(vars(weights).values())))
+            zeros.append(Reference.zero(self.config, weights, slow_decay))
+        self._zero = Expected(tuple(zeros), 0)
+        self.expected: dict[Hashable, Expected] = {}
+        self._generators: dict[Hashable, torch.Generator] = {}
+        self._trials: dict[Hashable, Trial] = {}
+        self._meters = {"state": Meter(self.config, "state")}
+        self._meters["output"] = Meter(self.config, "output")
+        self.poison()
+
+    def poison(self, value: float = torch.nan) -> None:
+        """Fill all memory that the cache should never read."""
+        poison(self.cache, value)
+
+    def upload(self, tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
+        return tuple(None if x is None else x.to(self.cache.device) for x in tensors)
+
+    def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.cache.device)
+
+    def allocate(self, *requests: Hashable, slot: int | None = None) -> None:
+        for request in requests:
+            self.cache.allocate(request, slot)
+            self.expected[request] = self._zero
+
+    def fork(self, source: Hashable, request: Hashable) -> None:
+        self.cache.fork(source, request)
+        self.expected[request] = self.expected[source]
+
+    def free(self, *requests: Hashable) -> None:
+        for request in requests:
+            self.cache.free(request)
+            self._drop(request)
+            del self.expected[request]
+
+    def write(self, request: Hashable, state: RequestState, expected: Expected) -> None:
+        self.cache.write(request, state)
+        self._drop(request)
+        self.expected[request] = expected
+
+    def begin(self, rows: Sequence[Row], frame: Frame | None = None) -> Trial:
+        step = self.cache.begin_step(rows, frame=frame)
+        drawn = [self.draw(row.request, row.width) for row in rows]
+        padding = step.num_tokens - sum(row.width for row in rows)
+        if padding or not rows:
+            drawn.append(self.padding(padding))
+        trial = Trial(step, list(rows), [_pack(layer) for layer in zip(*drawn, strict=True)])
+        self._trials.update(dict.fromkeys((row.request for row in rows), trial))
+        return trial
+
+    def draw(self, request: Hashable, count: int) -> list[Tokens]:
+        """The request's next `count` tokens, for each layer."""
+        if request not in self._generators:
+            seed = zlib.crc32(repr((self._seed, request)).encode())
+            self._generators[request] = torch.Generator().manual_seed(seed)
+        mixer, dtype, generator = self.config.mixer, self.config.dtype, self._generators[request]
+        layers = [
+            random_tokens(mixer, count, dtype=dtype, generator=generator)
+            for _ in self.config.layers
+            if mixer is not None
+        ]
+        if self._edit_tokens:
+            for tokens in layers:
+                self._edit_tokens(*tokens)
+        return layers
+
+    def padding(self, count: int) -> list[Tokens]:
+        layers = self.draw(Ellipsis, count)
+        for values in (values for tokens in layers for values in tokens if values is not None):
+            values.fill_(torch.nan)
+        return layers
+
+    def forward(self, step: Step, inputs: Sequence[Tokens]) -> Results:
+        """Run every layer on device tensors, without waiting for the device."""
+        results = []
+        for (layer, weights), tokens in zip(self.weights.items(), inputs, strict=True):
+            out = self.cache.forward(step, layer, weights, *tokens)
+            results.append((self.cache.buffers["convolved"][: len(out)].clone(), out))
+        return results
+
+    def run(self, trial: Trial) -> Trial:
+        return self.judge(trial, self.forward(trial.step, list(map(self.upload, trial.inputs))))
+
+    def judge(self, trial: Trial, results: Results) -> Trial:
+        """Compare the results of a step with the oracle's, and take its final tokens in."""
+        results = [(mixed.cpu(), out.cpu()) for mixed, out in results]
+        served, first = torch.zeros(trial.step.num_tokens, dtype=torch.bool), 0
+        for row in trial.rows:
+            span, first = slice(first, first + row.width), first + row.width
+            if row.request not in trial.dropped:
+                served[span] = True
+                own = [(mixed[span], out[span]) for mixed, out in results]
+                after = self.follow(row, [cut(tokens, span) for tokens in trial.inputs], own)
+                if isinstance(row, Verify):
+                    trial.nodes[row.request] = after
+                if own:
+                    trial.outputs[row.request] = torch.stack([out for _, out in own])
+        if any(out[~served].any() for _, out in results):
+            raise AssertionError("padding and the rows of freed requests must output zero")
+        return trial
+
+    def follow(self, row: Row, inputs: Sequence[Tokens], results: Results) -> list[Expected]:
+        """Judge one row. Returns what its request should hold after each node, or after all."""
+        before, layers = self.expected[row.request], []
+        for layer, reference, tokens, (mixed, out) in zip(
+            self.weights, before.layers, inputs, results, strict=True
+        ):
+            what = f"{row} at position {before.length} in layer {layer}"
+            layers.append(reference.follow(what, row, tokens, mixed, out, self._meters["output"]))
+        kept = depths(row) if isinstance(row, Verify) else [row.width]
+        after = [
+            Expected(tuple(nodes[node] for nodes in layers), before.length + count)
+            for node, count in enumerate(kept)
+        ]
+        if isinstance(row, Extend):
+            self.expected[row.request] = after[0]
+        return after
+
+    def promote(self, trial: Trial, counts: Sequence[int], *, on_device: bool = False) -> None:
+        """Keep `counts` tokens of each chain. For a tree, a count is its leaf plus one."""
+        trees = any(row.parents is not None for row in trial.rows)
+        values: Any = [count - trees for count in counts]
+        values = self.tensor(values) if on_device else values
+        self.cache.promote(trial.step, **{"leaves" if trees else "num_accepted": values})
+        self.keep(trial, counts)
+
+    def keep(self, trial: Trial, counts: Sequence[int]) -> None:
+        """The oracle's half of `promote`, for when the cache was promoted in some other way."""
+        for row, count in zip(trial.waiting, counts, strict=True):
+            if count and row.request not in trial.dropped:
+                self.expected[row.request] = trial.nodes[row.request][count - 1]
+
+    def step(
+        self, rows: Sequence[Row], counts: Sequence[int] = (), *, on_device: bool = False
+    ) -> Trial:
+        """`begin`, `run` and `promote`."""
+        trial = self.run(self.begin(rows))
+        if trial.waiting:
+            self.promote(trial, counts, on_device=on_device)
+        return trial
+
+    def check(self, request: Hashable) -> RequestState:
+        """Read a request, and compare it with the oracle."""
+        state = self.cache.read(request)
+        self.check_state(f"request {request!r}", state, self.expected[request])
+        return state
+
+    def check_state(self, what: str, state: RequestState, expected: Expected) -> None:
+        if state.num_tokens != expected.length:
+            raise AssertionError(f"{what} has {state.num_tokens} tokens, not {expected.length}")
+        for layer, reference, conv, ssm in zip(
+            self.weights, expected.layers, state.conv.cpu(), state.ssm.cpu(), strict=True
+        ):
+            where = f"{what} after {expected.length} tokens in layer {layer}"
+            reference.judge(where, conv, ssm, self._meters["state"])
+
+    def measure(self) -> dict[str, Measured]:
+        """Check every request. Returns the errors so far of "state" and "output", with bounds."""
+        self.cache.check()
+        for request in self.expected:
+            self.check(request)
+        return {kind: meter.result() for kind, meter in self._meters.items()}
+
+    def finish(self) -> None:
+        """Check every request, and hold all that was seen to the numerical contract."""
+        for kind, (error, bound) in self.measure().items():
+            if not error <= bound:
+                raise AssertionError(
+                    f"the {kind} breaks the contract: its error is {error:.3e}, above {bound:.3e}"
+                )
+
+    def _drop(self, request: Hashable) -> None:
+        if request in self._trials:
+            self._trials.pop(request).dropped.add(request)
+
+
+class Replay:
+    """A driver's layers in a frame: a CUDA graph on a GPU, and the same calls eagerly elsewhere.
+
+    `promotes` puts `promote` inside the graph. `device_trees` puts `set_parents` there.
+    """
+
+    def __init__(
+        self, driver: Driver, frame: Frame, *, promotes: bool = False, device_trees: bool = False
+    ) -> None:
+        self.driver, self.frame, self.promotes = driver, frame, promotes
+        self.inputs = list(map(driver.upload, driver.padding(frame.num_rows * frame.width)))
+        self.counts = driver.tensor([0] * frame.num_rows)
+        self.parents = driver.tensor([[0] * frame.width] * frame.num_rows) if device_trees else None
+        self.results: Results = []
+        self._graph: torch.cuda.CUDAGraph | None = None
+        cache = driver.cache
+        if cache.device.type == "cuda" and cache.backend == "triton":
+            cache.warmup()
+            cache.begin_step([], frame=frame)
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self._calls()
+
+    def begin(self, rows: Sequence[Row], counts: Sequence[int] = ()) -> Trial:
+        """Fill the frame and the graph's inputs. What no row uses stays stale or is NaN."""
+        staged = rows
+        if self.parents is not None:
+            staged = [replace(row, parents=None) if row.parents else row for row in rows]
+        trial = self.driver.begin(staged, self.frame)
+        trial.rows = list(rows)
+        for targets, sources in zip(self.inputs, trial.inputs, strict=True):
+            for target, source in zip(targets, sources, strict=True):
+                if target is not None:
+                    target.copy_(source)
+        waiting = [number for number, row in enumerate(rows) if isinstance(row, Verify)]
+        for number, count in zip(waiting, counts, strict=False):
+            self.counts[number] = count
+        for number, row in enumerate(rows):
+            if self.parents is not None and isinstance(row, Verify):
+                self.parents[number, : row.width] = self.driver.tensor(parents_of(row))
+        return trial
+
+    def replay(self) -> None:
+        if self._graph is None:
+            self._calls()
+        else:
+            self._graph.replay()
+
+    def promote(self) -> None:
+        if self.frame.trees:
+            self.driver.cache.promote(self.frame.step, leaves=self.counts - 1)
+        else:
+            self.driver.cache.promote(self.frame.step, self.counts)
+
+    def step(self, rows: Sequence[Row], counts: Sequence[int] = ()) -> Trial:
+        trial = self.begin(rows, counts)
+        self.replay()
+        self.driver.judge(trial, self.results)
+        if not self.promotes:
+            self.promote()
+        self.driver.keep(trial, counts)
+        return trial
+
+    def _calls(self) -> None:
+        if self.parents is not None:
+            self.frame.step.set_parents(self.parents)
+        self.results = self.driver.forward(self.frame.step, self.inputs)
+        if self.promotes:
+            self.promote()
+
+
+def parents_of(row: Row) -> Sequence[int]:
+    return range(-1, row.width - 1) if row.parents is None else row.parents
+
+
+def depths(row: Row) -> list[int]:
+    """The tokens on the path to each node."""
+    found: list[int] = []
+    for parent in parents_of(row):
+        found.append(1 if parent < 0 else found[parent] + 1)
+    return found
+
+
+def cut(tokens: Tokens, span: slice | Tensor) -> Tokens:
+    x, a, b = tokens
+    return x[span], a[span], None if b is None else b[span]
+
+
+def _pack(rows: Sequence[Tokens]) -> Tokens:
+    x, a, b = zip(*rows, strict=True)
+    return torch.cat(x), torch.cat(a), None if b[0] is None else torch.cat(b)
