@@ -202,8 +202,6 @@ def test_the_last_slot_of_a_pool_past_2_to_the_31_elements(case):
     assert_same_bits(case, driver, lambda row, counts: driver.step([row], counts))
     driver.cache.flush()
     assert torch.equal(driver.cache.buffers["ssm"][:, -1], driver.check("a").ssm)
-    del driver
-    torch.cuda.empty_cache()
 
 
 @gpu_cases("gdn", "mamba-snapshot")
@@ -229,5 +227,3 @@ def test_more_than_65535_rows(case):
         cache.promote(step, leaves=[kept - 1 for kept in counts] * count)
     cache.flush()
     assert (cache.buffers["ssm"] == small.check(0).ssm[:, None]).all()
-    del cache
-    torch.cuda.empty_cache()

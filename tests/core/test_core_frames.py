@@ -1,4 +1,4 @@
-"""Frames, eagerly and as CUDA graphs (`Replay` captures wherever it can), and TensorRT-LLM's call."""
+"""Frames, eagerly and as CUDA graphs (`Replay` captures where it can); TensorRT-LLM's call."""
 
 import random
 from types import SimpleNamespace

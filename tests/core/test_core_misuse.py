@@ -298,7 +298,7 @@ def test_options_that_cannot_work_are_config_errors():
 
 
 def test_write_converts_a_state_by_value():
-    driver, cache = start(Case("gdn", "torch"), "a", "b")
+    driver, _ = start(Case("gdn", "torch"), "a", "b")
     driver.step([Extend("a", 5)])
     state = driver.check("a")
     wide = RequestState(state.conv.double(), state.ssm.double().mT.contiguous().mT, 5)
