@@ -1,8 +1,23 @@
 """One request's recurrent state, as a value that belongs to no cache."""
 
+import json
+import os
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
 import torch
+
+from hybridstate import state_file
+from hybridstate.config import MAX_LENGTH, CacheConfig
+from hybridstate.errors import StepError, whole_number
+
+#: Fields of a mixer that a state's shapes do not show, and that sharding does not change.
+_OPTIONS = ("double_beta", "dt_limit", "gate_lower_bound")
+_LAYOUTS = {
+    "conv": "[layers, conv_dim, conv_width - 1]",
+    "ssm": "[layers, value_heads, value_dim, key_dim]",
+    **dict.fromkeys(("keys", "values"), "[attention layers, num_tokens, kv_heads, head_dim]"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,3 +33,78 @@ class RequestState:
     #: From a hybrid cache, each `[attention layers, tokens, kv_heads, dim]`.
     keys: torch.Tensor | None = None
     values: torch.Tensor | None = None
+    #: What the shapes do not say of the model: its mixer, that mixer's options and its layers.
+    origin: Mapping[str, str] | None = None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file. It replaces any file at `path` whole, or not at all."""
+        state_file.write(path, tensors_of(self), self.num_tokens, self.origin)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "RequestState":
+        """The saved state, on the CPU. A damaged, foreign or newer file is a `StateFileError`."""
+        tensors, num_tokens, origin = state_file.read(path)
+        return cls(num_tokens=num_tokens, origin=origin, **tensors)
+
+
+def tensors_of(state: RequestState) -> dict[str, torch.Tensor]:
+    return {name: tensor for name in _LAYOUTS if (tensor := getattr(state, name)) is not None}
+
+
+def origin_of(config: CacheConfig, paged: bool) -> dict[str, str]:
+    """The `origin` of a state from this config, with attention's keys and values if `paged`."""
+    mixer = config.mixer
+    facts = {name: getattr(mixer, name) for name in _OPTIONS if hasattr(mixer, name)}
+    facts["layers"] = config.layers
+    if paged and config.attention is not None:
+        facts["attention_layers"] = config.attention.layers
+    kind = type(mixer).__name__ if mixer else "none"
+    return {"mixer": kind, **{name: json.dumps(value) for name, value in facts.items()}}
+
+
+def _require_origin(state: RequestState, config: CacheConfig, paged: bool) -> None:
+    """Raise if the state is known to come from another model. Only shared entries are compared."""
+    origin = state.origin
+    if not isinstance(origin, Mapping | None):
+        raise StepError(f"state.origin must be a dict of strings, or None, not {origin!r}")
+    differences = [
+        f"its {name} is {origin[name]}, not {own}"
+        for name, own in origin_of(config, paged).items()
+        if origin and origin.get(name, own) != own
+    ]
+    if differences:
+        raise StepError(
+            f"the state comes from another model or stage: {'; '.join(differences)}. If that is "
+            "meant, pass dataclasses.replace(state, origin=None)"
+        )
+
+
+def shapes_of(config: CacheConfig, num_tokens: int, paged: bool) -> dict[str, tuple[int, ...]]:
+    """Of each tensor in a state of this config."""
+    mixer, attention, layers = config.mixer, config.attention, len(config.layers)
+    shapes: dict[str, tuple[int, ...]] = {"conv": (0, 0, 0), "ssm": (0, 0, 0, 0)}
+    if mixer is not None:
+        shapes["conv"] = (layers, mixer.conv_dim, mixer.conv_width - 1)
+        shapes["ssm"] = (layers, mixer.value_heads, mixer.value_dim, mixer.key_dim)
+    if paged and attention is not None:
+        shape = (len(attention.layers), num_tokens, attention.kv_heads, attention.head_dim)
+        shapes |= {"keys": shape, "values": shape}
+    return shapes
+
+
+def require_fit(state: RequestState, config: CacheConfig, paged: bool) -> None:
+    """Raise unless `state` is one of this config, with keys and values if `paged`."""
+    if not isinstance(state, RequestState):
+        raise StepError(f"state must be a RequestState, not {type(state).__name__}")
+    _require_origin(state, config, paged)
+    num_tokens = whole_number("state.num_tokens", state.num_tokens, 0, MAX_LENGTH, StepError)
+    for name, shape in shapes_of(config, num_tokens, paged).items():
+        tensor = getattr(state, name)
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
+            cure = "" if name in ("conv", "ssm") else "; read the state from a HybridCacheManager"
+            raise StepError(f"state.{name} must be a floating-point tensor{cure}")
+        if tensor.shape != shape:
+            raise StepError(
+                f"state.{name} has shape {list(tensor.shape)}, but this cache's {_LAYOUTS[name]} "
+                f"is {list(shape)}; the state comes from another model, rank or layout"
+            )
