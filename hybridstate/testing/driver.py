@@ -2,12 +2,19 @@
 
 import zlib
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from hybridstate.managers import Extend, Frame, RecurrentCacheManager, Step, Verify
+from hybridstate.managers import (
+    Extend,
+    Frame,
+    HybridCacheManager,
+    RecurrentCacheManager,
+    Step,
+    Verify,
+)
 from hybridstate.managers.rows import Row
 from hybridstate.mixers import MixerWeights
 from hybridstate.state import RequestState
@@ -21,12 +28,23 @@ Tensor = torch.Tensor
 Results = list[tuple[Tensor, Tensor]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Expected:
     """What a request should hold."""
 
     layers: tuple[Reference, ...]
     length: int
+    #: What it held before, and the first layer's inputs since.
+    before: "Expected | None" = field(default=None, repr=False)
+    inputs: Tensor | None = None
+
+    def history(self) -> list["Expected"]:
+        """Oldest first: one entry per token of a Verify row, and one per Extend row."""
+        found, entry = [], self
+        while entry.before is not None:
+            found.append(entry)
+            entry = entry.before
+        return found[::-1]
 
 
 @dataclass(eq=False)
@@ -54,7 +72,10 @@ class Driver:
 
     A request's tokens depend only on `seed`, its id and how many rows it has had. `edit_tokens`
     may change them in place, and `edit_weights` each layer's weights. With `slow_decay`, the
-    contract's allowance for decay above 0.99 per token applies.
+    contract's allowance for decay above 0.99 per token applies. With `every_token`, the history
+    has an entry for each token of an Extend row too. The cache must be empty.
+
+    Attention layers get channels of the first recurrent layer's input, and must keep them exactly.
     """
 
     def __init__(
@@ -65,9 +86,10 @@ class Driver:
         edit_weights: Callable[[MixerWeights], Any] | None = None,
         edit_tokens: Callable[[Tensor, Tensor, Any], Any] | None = None,
         slow_decay: bool = False,
+        every_token: bool = False,
     ) -> None:
         self.cache, self.config, self._seed = cache, cache.config, seed
-        self._edit_tokens = edit_tokens
+        self._edit_tokens, self._every_token = edit_tokens, every_token
         generator = torch.Generator().manual_seed(seed)
         #: By layer number, on the cache's device.
         self.weights: dict[int, MixerWeights] = {}
@@ -87,6 +109,16 @@ class Driver:
         self._trials: dict[Hashable, Trial] = {}
         self._meters = {"state": Meter(self.config, "state")}
         self._meters["output"] = Meter(self.config, "output")
+        #: By attention layer, the channels that are its q, k and v: `[3, kv_heads, head_dim]`.
+        self._channels: dict[int, Tensor] = {}
+        mixer, attention = self.config.mixer, self.config.attention
+        if isinstance(cache, HybridCacheManager) and mixer and attention:
+            shape = (3, attention.kv_heads, attention.head_dim)
+            for layer in attention.layers:
+                channels = torch.randint(mixer.conv_dim, shape, generator=generator)
+                self._channels[layer] = channels.to(cache.device)
+            for name in ("keys", "values"):
+                cache.buffers[name].fill_(torch.nan)
         self.poison()
 
     def poison(self, value: float = torch.nan) -> None:
@@ -94,10 +126,11 @@ class Driver:
         poison(self.cache, value)
 
     def upload(self, tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
-        return tuple(None if x is None else x.to(self.cache.device) for x in tensors)
+        device = self.cache.device
+        return tuple(None if x is None else x.to(device, non_blocking=True) for x in tensors)
 
     def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=self.cache.device)
+        return self.upload([torch.tensor(values, dtype=dtype)])[0]
 
     def allocate(self, *requests: Hashable, slot: int | None = None) -> None:
         for request in requests:
@@ -157,6 +190,9 @@ class Driver:
         for (layer, weights), tokens in zip(self.weights.items(), inputs, strict=True):
             out = self.cache.forward(step, layer, weights, *tokens)
             results.append((self.cache.buffers["convolved"][: len(out)].clone(), out))
+        for layer, channels in self._channels.items():
+            assert isinstance(self.cache, HybridCacheManager)
+            self.cache.attend(step, layer, *inputs[0][0][:, channels].unbind(1))
         return results
 
     def run(self, trial: Trial) -> Trial:
@@ -182,19 +218,27 @@ class Driver:
 
     def follow(self, row: Row, inputs: Sequence[Tokens], results: Results) -> list[Expected]:
         """Judge one row. Returns what its request should hold after each node, or after all."""
-        before, layers = self.expected[row.request], []
+        start, layers, meter = self.expected[row.request], [], self._meters["output"]
+        nodes = Verify(row.request, row.width, row.parents)
+        by_token = isinstance(row, Verify) or self._every_token
         for layer, reference, tokens, (mixed, out) in zip(
-            self.weights, before.layers, inputs, results, strict=True
+            self.weights, start.layers, inputs, results, strict=True
         ):
-            what = f"{row} at position {before.length} in layer {layer}"
-            layers.append(reference.follow(what, row, tokens, mixed, out, self._meters["output"]))
-        kept = depths(row) if isinstance(row, Verify) else [row.width]
-        after = [
-            Expected(tuple(nodes[node] for nodes in layers), before.length + count)
-            for node, count in enumerate(kept)
-        ]
+            what = f"{row} at position {start.length} in layer {layer}"
+            layers.append(
+                reference.follow(what, nodes if by_token else row, tokens, mixed, out, meter)
+            )
+        after: list[Expected] = []
+        size = 1 if by_token else row.width
+        for node, parent in enumerate(parents_of(row) if by_token else [-1]):
+            before = start if parent < 0 else after[parent]
+            own = inputs[0][0][node : node + size] if self._channels else None
+            references = tuple(states[node] for states in layers)
+            # Only what needs the history keeps it, since a long run's would fill the memory.
+            kept = before if self._channels or self._every_token else None
+            after.append(Expected(references, before.length + size, kept, own))
         if isinstance(row, Extend):
-            self.expected[row.request] = after[0]
+            self.expected[row.request] = after[-1]
         return after
 
     def promote(self, trial: Trial, counts: Sequence[int], *, on_device: bool = False) -> None:
@@ -234,6 +278,11 @@ class Driver:
         ):
             where = f"{what} after {expected.length} tokens in layer {layer}"
             reference.judge(where, conv, ssm, self._meters["state"])
+        if state.keys is not None and state.values is not None and expected.length:
+            seen = torch.cat([e.inputs for e in expected.history() if e.inputs is not None])
+            due = seen[:, torch.stack(list(self._channels.values())).cpu()[:, 1:]]
+            if not torch.equal(torch.stack([state.keys, state.values]).cpu(), due.transpose(0, 2)):
+                raise AssertionError(f"the attention keys or values of {what} are wrong")
 
     def measure(self) -> dict[str, Measured]:
         """Check every request. Returns the errors so far of "state" and "output", with bounds."""
@@ -255,87 +304,8 @@ class Driver:
             self._trials.pop(request).dropped.add(request)
 
 
-class Replay:
-    """A driver's layers in a frame: a CUDA graph on a GPU, and the same calls eagerly elsewhere.
-
-    `promotes` puts `promote` inside the graph. `device_trees` puts `set_parents` there.
-    """
-
-    def __init__(
-        self, driver: Driver, frame: Frame, *, promotes: bool = False, device_trees: bool = False
-    ) -> None:
-        self.driver, self.frame, self.promotes = driver, frame, promotes
-        self.inputs = list(map(driver.upload, driver.padding(frame.num_rows * frame.width)))
-        self.counts = driver.tensor([0] * frame.num_rows)
-        self.parents = driver.tensor([[0] * frame.width] * frame.num_rows) if device_trees else None
-        self.results: Results = []
-        self._graph: torch.cuda.CUDAGraph | None = None
-        cache = driver.cache
-        if cache.device.type == "cuda" and cache.backend == "triton":
-            cache.warmup()
-            cache.begin_step([], frame=frame)
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph):
-                self._calls()
-
-    def begin(self, rows: Sequence[Row], counts: Sequence[int] = ()) -> Trial:
-        """Fill the frame and the graph's inputs. What no row uses stays stale or is NaN."""
-        staged = rows
-        if self.parents is not None:
-            staged = [replace(row, parents=None) if row.parents else row for row in rows]
-        trial = self.driver.begin(staged, self.frame)
-        trial.rows = list(rows)
-        for targets, sources in zip(self.inputs, trial.inputs, strict=True):
-            for target, source in zip(targets, sources, strict=True):
-                if target is not None:
-                    target.copy_(source)
-        waiting = [number for number, row in enumerate(rows) if isinstance(row, Verify)]
-        for number, count in zip(waiting, counts, strict=False):
-            self.counts[number] = count
-        for number, row in enumerate(rows):
-            if self.parents is not None and isinstance(row, Verify):
-                self.parents[number, : row.width] = self.driver.tensor(parents_of(row))
-        return trial
-
-    def replay(self) -> None:
-        if self._graph is None:
-            self._calls()
-        else:
-            self._graph.replay()
-
-    def promote(self) -> None:
-        if self.frame.trees:
-            self.driver.cache.promote(self.frame.step, leaves=self.counts - 1)
-        else:
-            self.driver.cache.promote(self.frame.step, self.counts)
-
-    def step(self, rows: Sequence[Row], counts: Sequence[int] = ()) -> Trial:
-        trial = self.begin(rows, counts)
-        self.replay()
-        self.driver.judge(trial, self.results)
-        if not self.promotes:
-            self.promote()
-        self.driver.keep(trial, counts)
-        return trial
-
-    def _calls(self) -> None:
-        if self.parents is not None:
-            self.frame.step.set_parents(self.parents)
-        self.results = self.driver.forward(self.frame.step, self.inputs)
-        if self.promotes:
-            self.promote()
-
-
 def parents_of(row: Row) -> Sequence[int]:
     return range(-1, row.width - 1) if row.parents is None else row.parents
-
-
-def depths(row: Row) -> list[int]:
-    """The tokens on the path to each node."""
-    found: list[int] = []
-    for parent in parents_of(row):
-        found.append(1 if parent < 0 else found[parent] + 1)
-    return found
 
 
 def cut(tokens: Tokens, span: slice | Tensor) -> Tokens:

@@ -14,7 +14,8 @@ from hybridstate.managers import Extend, RecurrentCacheManager, Verify
 from hybridstate.managers.rows import Row
 from hybridstate.state import RequestState
 from hybridstate.testing import workloads
-from hybridstate.testing.driver import Driver, Replay
+from hybridstate.testing.driver import Driver
+from hybridstate.testing.replay import Replay
 
 MakeCache = Callable[[], RecurrentCacheManager]
 Scenario = Callable[[MakeCache], None]

@@ -7,7 +7,8 @@ import torch
 from catalogue import COMMON, SNAPSHOTS, cases, gpu_cases
 
 from hybridstate import Extend, RecurrentCacheManager, Verify
-from hybridstate.testing.driver import Driver, Replay, cut, parents_of
+from hybridstate.testing.driver import Driver, cut, parents_of
+from hybridstate.testing.replay import Replay
 from hybridstate.testing.scenarios import same_state
 from hybridstate.testing.workloads import random_counts, random_row
 

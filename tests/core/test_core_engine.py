@@ -14,7 +14,8 @@ from hybridstate import (
     Verify,
     kernels,
 )
-from hybridstate.testing.driver import Driver, Replay, cut
+from hybridstate.testing.driver import Driver, cut
+from hybridstate.testing.replay import Replay
 
 TREE = [-1, 0, 0, 2]
 

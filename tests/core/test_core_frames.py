@@ -8,7 +8,8 @@ import torch
 from catalogue import COMMON, cases, gpu_cases
 
 from hybridstate import CapacityError, Extend, StepError, Verify
-from hybridstate.testing.driver import Driver, Replay
+from hybridstate.testing.driver import Driver
+from hybridstate.testing.replay import Replay
 from hybridstate.testing.scenarios import same_state
 from hybridstate.testing.workloads import random_counts, random_row
 

@@ -4,10 +4,12 @@ import subprocess
 import sys
 
 import pytest
-from catalogue import COMMON, Case, case_list
+from catalogue import COMMON, Case, case_list, cases
+from machine import PAGES
 
-from hybridstate import ConfigError, RecurrentCacheManager
-from hybridstate.testing import SCENARIOS
+from hybridstate import ConfigError, HybridCacheManager, RecurrentCacheManager
+from hybridstate.spec import Drafter, SuffixDrafter
+from hybridstate.testing import SCENARIOS, check_drafter
 
 NAMES = list(COMMON)
 RUNS = [
@@ -20,6 +22,34 @@ RUNS = [
 @pytest.mark.parametrize(("scenario", "case"), RUNS)
 def test_scenario(scenario, case):
     scenario(case)
+
+
+@cases("gdn", interpret=())
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_scenario_with_attention(scenario, case):
+    scenario(lambda: case(HybridCacheManager, **PAGES | {"num_pages": 128}))
+
+
+def test_the_kit_passes_a_sound_drafter(device):
+    assert check_drafter(SuffixDrafter, device=device).accepted > 0
+
+
+class Silent(Drafter):
+    def draft(self, requests):
+        return [[] for _ in requests]
+
+
+class Meddles(Drafter):
+    def draft(self, requests):
+        for request in requests:
+            request.output[-1] = 0
+        return [[1] for _ in requests]
+
+
+@pytest.mark.parametrize(("drafter", "message"), [(Silent, "never"), (Meddles, "plain decoding")])
+def test_the_kit_catches_a_faulty_drafter(drafter, message):
+    with pytest.raises(AssertionError, match=message):
+        check_drafter(drafter, device="cpu")
 
 
 class KeepsOldState(RecurrentCacheManager):

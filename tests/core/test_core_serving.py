@@ -9,7 +9,8 @@ import torch
 from catalogue import COMMON, CONFIGS, cases, gpu_cases
 
 from hybridstate import Extend, RecurrentCacheManager, Verify
-from hybridstate.testing.driver import Driver, Replay, cut
+from hybridstate.testing.driver import Driver, cut
+from hybridstate.testing.replay import Replay
 from hybridstate.testing.workloads import random_counts, random_row
 
 
