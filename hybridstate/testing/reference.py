@@ -56,7 +56,8 @@ class Reference(NamedTuple):
     def judge(self, what: str, conv: Tensor, ssm: Tensor, meter: Meter) -> None:
         if not torch.equal(conv.double(), self.exact.conv):
             raise AssertionError(f"the convolution's window of {what} is wrong")
-        meter.add(f"the state of {what}", ssm, self.exact.ssm, self.loop and self.loop.ssm)
+        loop = None if self.loop is None else self.loop.ssm
+        meter.add(f"the state of {what}", ssm, self.exact.ssm, loop)
 
 
 def _run(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from hybridstate.managers import Frame, Verify
+from hybridstate.managers import Frame, HybridCacheManager, Verify
 from hybridstate.managers.rows import Row
 from hybridstate.testing.driver import Driver, Results, Trial, parents_of
 
@@ -27,7 +27,10 @@ class Replay:
         self._graph: torch.cuda.CUDAGraph | None = None
         cache = driver.cache
         if cache.device.type == "cuda" and cache.backend == "triton":
-            cache.warmup()
+            if isinstance(cache, HybridCacheManager) and cache.config.attention:
+                cache.warmup(heads=cache.config.attention.kv_heads)
+            else:
+                cache.warmup()
             cache.begin_step([], frame=frame)
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph):

@@ -124,8 +124,9 @@ def rows_do_not_affect_each_other(make: MakeCache) -> None:
 
 def a_step_without_drafts_forgets_the_last_count(make: MakeCache) -> None:
     driver = _start(make, "a")
-    for rows, counts in [(Verify("a", 4), [4]), (Extend("a", 1), []), (Verify("a", 4), [4])]:
-        driver.step([rows], counts)
+    rows: list[Row] = [Verify("a", 4), Extend("a", 1), Verify("a", 4)]
+    for row in rows:
+        driver.step([row], [4])
         driver.check("a")
     driver.finish()
 

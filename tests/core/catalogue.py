@@ -49,6 +49,8 @@ UNUSUAL = {
     ),
 }
 CONFIGS = COMMON | UNUSUAL | accuracy.CONFIGS
+#: The interpreter runs heads one after another, so only the unusual configs keep several there.
+ONE_HEAD = {GDN: GatedDelta(1, 1, 32, 16), MAMBA: Mamba2(1, 16, 32), KDA: KimiDelta(1, 16, 16)}
 RINGS = ("gdn", "mamba", "kda")
 SNAPSHOTS = tuple(f"{name}-snapshot" for name in RINGS)
 
@@ -62,7 +64,8 @@ class Case:
         self.interpreted = backend == "triton" and not ON_GPU
         self.config = CONFIGS[name]
         if self.interpreted:
-            self.config = replace(self.config, layers=[3], max_requests=4)
+            mixer = ONE_HEAD.get(self.config.mixer, self.config.mixer)
+            self.config = replace(self.config, mixer=mixer, layers=[3], max_requests=4)
 
     def __call__(self, manager=RecurrentCacheManager, **changes):
         return manager(replace(self.config, **changes), self.device, backend=self.backend)
@@ -92,6 +95,28 @@ def cases(*names, interpret=None):
 def gpu_cases(*names):
     chosen = [Case(name, "triton") for name in names or COMMON]
     return lambda test: pytest.mark.gpu(pytest.mark.parametrize("case", chosen, ids=repr)(test))
+
+
+def speed_up_interpreter():
+    """Triton patches its language anew at every helper call; once per launch and module will do."""
+    from triton.runtime import interpreter
+
+    patch, run, patched = interpreter._patch_lang, interpreter.InterpretedFunction.run, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def run_afresh(*arguments, **options):
+        patched.clear()
+        return run(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run_afresh
+
+
+if HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1":
+    speed_up_interpreter()
 
 
 def compile_kernels(name):
