@@ -156,6 +156,7 @@ class Benchmark:
         cell, start = {"method": method, "batch": batch}, time.perf_counter()
         try:
             self.clear()
+            torch.manual_seed(0)  # so that each rollback gets the same drafts
             cell |= (self.ours if method in OURS else self.transformers)(method, batch, steps)
             cell["peak_bytes"] = torch.cuda.max_memory_allocated() if self.on_gpu else None
         except Exception as error:
@@ -207,7 +208,8 @@ def largest_batches(benchmark, cells, method):
 
 
 def ratios(cells):
-    speed = {(c["method"], c["batch"]): c["tokens_per_second"] for c in cells if "error" not in c}
+    timed = [cell for cell in cells if "error" not in cell and "largest" not in cell]
+    speed = {(c["method"], c["batch"]): c["tokens_per_second"] for c in timed}
     return {
         f"ring / {method} at batch {batch}": round(speed["ring", batch] / other, 3)
         for (method, batch), other in speed.items()

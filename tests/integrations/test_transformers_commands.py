@@ -15,20 +15,20 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     """Laid out as Qwen3.5's are: a vision wrapper, with MTP weights and a tokenizer."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers.pre_tokenizers import ByteLevel
 
     folder = tmp_path_factory.mktemp("checkpoint")
     save_checkpoint(folder, "qwen3_5_vision", tiny_head("qwen3_5_vision", "cpu"))
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(256)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    template = "w9 {{ messages[0].content }} w8"
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    letters = sorted(ByteLevel.alphabet())
+    tokenizer = transformers.Qwen2Tokenizer({c: n for n, c in enumerate(letters)}, merges=[])
+    tokenizer.chat_template = "<{{ messages[0].content }}>"
     tokenizer.save_pretrained(folder)
     return str(folder)
 
 
-def answer(prompt, count=6):
-    return " ".join(f"w{n}" for n in greedy(tiny_model("qwen3_5_vision"), [prompt], count)[0])
+def answer(checkpoint, text):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    return tokenizer.decode(greedy(tiny_model("qwen3_5_vision"), [tokenizer(text).input_ids], 6)[0])
 
 
 def run_script(name, *arguments):
@@ -41,29 +41,29 @@ def run_script(name, *arguments):
 @pytest.mark.parametrize("draft", ["suffix", "mtp", "none", "model"])
 def test_generate_prints_the_plain_text(draft, checkpoint, capsys):
     choice = ["--draft-model", checkpoint] if draft == "model" else ["--draft", draft]
-    options = ["--prompt", "w1 w2", "--prompt", "w3", "--max-new-tokens", "6", "--device", "cpu"]
+    options = ["--prompt", "one", "--prompt", "two", "--max-new-tokens", "6", "--device", "cpu"]
     assert main(["generate", checkpoint, *choice, *options]) == 0
     printed = capsys.readouterr()
-    assert printed.out == f"{answer([1, 2])}\n\n{answer([3])}\n"
+    assert printed.out == f"{answer(checkpoint, 'one')}\n\n{answer(checkpoint, 'two')}\n"
     assert "acceptance length" in printed.err
 
 
 def test_generate_applies_the_chat_template_and_samples(checkpoint, capsys):
-    command = ["generate", checkpoint, "--prompt", "w1", "--chat", "--max-new-tokens", "6"]
+    command = ["generate", checkpoint, "--prompt", "one", "--chat", "--max-new-tokens", "6"]
     texts = []
     for options in (["--top-k", "1"], ["--seed", "1"], ["--seed", "1"]):
         assert main([*command, "--device", "cpu", "--temperature", "1", *options]) == 0
-        texts.append(capsys.readouterr().out.strip())
-    assert answer([9, 1, 8]) == texts[0] != texts[1] == texts[2]
+        texts.append(capsys.readouterr().out.removesuffix("\n"))
+    assert answer(checkpoint, "<one>") == texts[0] != texts[1] == texts[2]
 
 
 @pytest.mark.parametrize(
     "options, message",
     [
-        (["--prompt", "w1"], "cannot load"),
-        (["--prompt", "w1", "--top-p", "0.5"], "--temperature"),
-        (["--prompt", "w1", "--temperature", "nan"], "temperature"),
-        (["--prompt", "w1", "--device", "abacus"], "abacus"),
+        (["--prompt", "one"], "cannot load"),
+        (["--prompt", "one", "--top-p", "0.5"], "--temperature"),
+        (["--prompt", "one", "--temperature", "nan"], "temperature"),
+        (["--prompt", "one", "--device", "abacus"], "abacus"),
     ],
 )
 def test_generate_explains_a_failure_in_one_line(options, message, tmp_path, capsys):
@@ -81,8 +81,8 @@ def test_the_demo_runs_however_little_it_learns(capsys):
 
 
 def test_the_mtp_example(checkpoint, capsys):
-    run_script("examples/qwen35_mtp.py", checkpoint, "w1", "--device", "cpu", "--tokens", "6")
-    assert answer([9, 1, 8]) in capsys.readouterr().out
+    run_script("examples/qwen35_mtp.py", checkpoint, "one", "--device", "cpu", "--tokens", "6")
+    assert answer(checkpoint, "<one>") in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["own_drafter", "trtllm_worker"])

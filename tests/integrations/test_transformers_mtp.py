@@ -107,7 +107,7 @@ def test_the_head_is_the_one_that_transformers_runs(tmp_path):
     layers = transformers.modeling_layers
     if not hasattr(getattr(layers, "MtpModel", None), "forward_layer"):
         pytest.skip("needs a transformers that runs Qwen3.5's MTP layers")
-    model = save_checkpoint(tmp_path, "qwen3_5", tiny_head("qwen3_5", "cpu"))
+    model = save_checkpoint(tmp_path, "qwen3_next", tiny_head("qwen3_next", "cpu"), True)
     model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
     tokens, hidden = torch.tensor([PROMPTS[2]]), torch.randn(1, 63, 64)
     theirs = layers.MtpModel.from_pretrained(model)

@@ -1,6 +1,7 @@
 """Whatever is drafted, the tokens are those of transformers' own greedy `generate`."""
 
 import os
+from contextlib import suppress
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from integrations.tiny_models import (
     transformers,
 )
 
+from hybridstate import ConfigError
 from hybridstate.integrations.transformers import CachedModel, generate, load_mtp, make_worker
 from hybridstate.spec import DraftModelDrafter, MTPDrafter, Stats, SuffixDrafter
 
@@ -101,7 +103,7 @@ def test_a_real_checkpoint(device):
     prompts = [text[:length] for length in (1, 63, 300)]
     right = [greedy(model, [prompt], 256)[0] for prompt in prompts]
     drafters = [SuffixDrafter()]
-    if getattr(model.config.get_text_config(), "mtp_num_hidden_layers", 0):
+    with suppress(ConfigError):  # not every checkpoint has MTP layers
         drafters.append(MTPDrafter(load_mtp(model)))
     for drafter in drafters:
         for rollback in ("ring", "snapshot"):

@@ -32,6 +32,8 @@ QWEN = COMMON | {
     "linear_value_head_dim": 32,
 }
 EXPERTS = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
     "num_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
@@ -54,8 +56,8 @@ NEMOTRON = COMMON | {
     "chunk_size": 32,
 }
 GRANITE = COMMON | {
-    "num_hidden_layers": 3,
-    "layer_types": ["mamba", "attention", "mamba"],
+    "num_hidden_layers": 2,
+    "layer_types": ["mamba", "attention"],
     "mamba_n_heads": 4,
     "mamba_d_head": 32,
     "mamba_d_state": 16,

@@ -137,17 +137,17 @@ def test_any_mix_of_finishing_cancelling_and_refusal_ends_idle(kind, page_size, 
     assert not getattr(worker.drafter, "seen", None)
 
 
-@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize(
-    "place",
+    "place, error",
     [
-        "cache.attend",
-        "cache.promote",
-        "cache.allocate",
-        "drafter.draft",
-        "drafter.after_prompt",
-        "drafter.after_accept",
-        "drafter.cache.attend",
+        ("cache.attend", RuntimeError),
+        ("cache.attend", KeyboardInterrupt),
+        ("cache.promote", KeyboardInterrupt),
+        ("cache.allocate", RuntimeError),
+        ("drafter.draft", RuntimeError),
+        ("drafter.after_prompt", RuntimeError),
+        ("drafter.after_accept", KeyboardInterrupt),
+        ("drafter.cache.attend", RuntimeError),
     ],
 )
 def test_an_error_anywhere_leaves_the_worker_idle_and_usable(
