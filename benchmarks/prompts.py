@@ -64,7 +64,7 @@ def ours(inputs: PromptInputs, **options: Any) -> Calls:
 def chunked(inputs: PromptInputs) -> Calls:
     """flash-linear-attention's kernel with its norms and gates, and the copies of its states."""
     kernel = fla.kernels("ops.gated_delta_rule").chunk_gated_delta_rule
-    pool, slots = inputs.ssm.mT.contiguous(), torch.arange(len(inputs.ssm), device=inputs.device)
+    pool, slots = inputs.ssm.clone(), torch.arange(len(inputs.ssm), device=inputs.device)
     host_starts = torch.tensor([0, *inputs.lengths]).cumsum(0)
     starts = host_starts.to(inputs.device)
 
@@ -78,6 +78,7 @@ def chunked(inputs: PromptInputs) -> Calls:
             use_qk_l2norm_in_kernel=True,
             use_gate_in_kernel=True,
             use_beta_sigmoid_in_kernel=True,
+            state_v_first=True,  # as in its own layers
             cu_seqlens=starts,
             cu_seqlens_cpu=host_starts,
         )

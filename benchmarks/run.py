@@ -95,8 +95,7 @@ def compile_jobs(chosen: Chosen) -> list[list[tuple[Key, partial]]]:
                 jobs[1, key] = [(key, call)]
             else:
                 rank = 3 if name.startswith("sglang") else 2
-                group = "transformers" if name.startswith("transformers") else name
-                jobs.setdefault((rank, suite, cell.kernels, group), []).append((key, call))
+                jobs.setdefault((rank, suite, cell.kernels, name), []).append((key, call))
     return [jobs[group] for group in sorted(jobs, key=lambda group: group[0])]
 
 
@@ -122,7 +121,7 @@ def compile_all(chosen: Chosen, workers: list[Worker]) -> dict[Key, Worker]:
 
 
 def _bar(total: int, name: str) -> tqdm:
-    return tqdm(total=total, desc=name, leave=False, mininterval=0.2 if os.isatty(2) else 15)
+    return tqdm(total=total, desc=name, leave=False, disable=None)
 
 
 def measure_all(chosen: Chosen, args: argparse.Namespace) -> list[results.Record]:

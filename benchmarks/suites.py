@@ -133,16 +133,13 @@ def host() -> Iterator[Cell]:
 
 
 def cpu_cells() -> Iterator[Cell]:
-    for name, batch, width, kernels in (
-        ("verify w4 b1", 1, 4, ("recurrent", "chunk")),
-        ("verify w4 b8", 8, 4, ("recurrent", "chunk")),
-        ("prompt 1 x 1024", 1, 1024, ("chunk",)),
+    for name, batch, width, kernel in (
+        ("verify w4 b1", 1, 4, "recurrent"),  # the faster of its two kernels at this width
+        ("verify w4 b8", 8, 4, "recurrent"),
+        ("prompt 1 x 1024", 1, 1024, "chunk"),
     ):
         measure = partial(cpu.measure_cpu, QWEN, batch, width)
-        others = {
-            f"transformers-{kernel}": partial(measure, cpu.transformers_layer, kernel=kernel)
-            for kernel in kernels
-        }
+        others = {"transformers": partial(measure, cpu.transformers_layer, kernel=kernel)}
         target = Target("ours", tuple(others), 1.0)
         yield Cell(name, {"ours": measure, **others}, [target], needs_gpu=False)
 

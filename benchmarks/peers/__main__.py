@@ -48,7 +48,7 @@ FILES = {
         "flashinfer/mamba/replayssm_materialize.py",
     ),
 }
-OTHER_HARDWARE = re.compile(r"triton_ascend(?!/__init__)|tilelang/")
+OTHER_HARDWARE = re.compile(r"triton_ascend(?!/__init__)")
 CUTE_COMPILER = [
     *(f"nvidia-cutlass-dsl{part}" for part in ("", "-libs-base", "-libs-core", "-libs-cu13")),
     "apache-tvm-ffi",
