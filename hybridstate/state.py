@@ -92,7 +92,7 @@ def shapes_of(config: CacheConfig, num_tokens: int, paged: bool) -> dict[str, tu
     return shapes
 
 
-def require_fit(state: RequestState, config: CacheConfig, paged: bool) -> None:
+def require_fit(state: object, config: CacheConfig, paged: bool) -> None:
     """Raise unless `state` is one of this config, with keys and values if `paged`."""
     if not isinstance(state, RequestState):
         raise StepError(f"state must be a RequestState, not {type(state).__name__}")

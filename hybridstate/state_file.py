@@ -177,8 +177,9 @@ def _number(metadata: dict[str, str], name: str) -> int:
 
 
 def _is_sizes(values: object, count: int) -> bool:
-    whole = isinstance(values, list) and all(type(size) is int and size >= 0 for size in values)
-    return whole and isinstance(values, list) and len(values) == count
+    if not isinstance(values, list) or len(values) != count:
+        return False
+    return all(type(size) is int and size >= 0 for size in values)
 
 
 def _size(entry: dict[str, Any]) -> int:
