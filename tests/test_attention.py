@@ -129,3 +129,18 @@ def test_a_graph_serves_changing_rows_without_waiting(kv_heads, group, dim):
         rig.compare(rows, outputs)
         rig.record(rows, [7 - seed] * len(rows))
     rig.assert_all_right()
+
+
+def test_warming_up_touches_no_request_and_leaves_nothing_to_compile(backend, monkeypatch):
+    rig = Rig(attention_only(1, page_size=16), **backend)
+    rig.plant("a", text(5))
+    rig.cache.warmup(heads=2)
+    compiled = []
+    if backend["device"] == "cuda":
+        knobs = pytest.importorskip("triton").knobs.runtime
+        monkeypatch.setattr(knobs, "jit_post_compile_hook", lambda **call: compiled.append(call))
+    rig.extend("a", text(9, 1))
+    rig.verify("a", text(8, 2), 7, TREE)
+    rig.extend("a", [1])
+    rig.assert_all_right()
+    assert not compiled

@@ -19,7 +19,7 @@ from hybridstate.memory import BufferSpec
 from hybridstate.pools.checkpoints import Checkpoints
 from hybridstate.pools.pages import PagePool
 from hybridstate.pools.states import StatePool
-from hybridstate.state import RequestState
+from hybridstate.state import RequestState, origin_of, require_fit
 
 Item = TypeVar("Item")
 
@@ -142,8 +142,10 @@ class RequestManager:
         self._requests.require_ready(rings, tolerate=UNPROMOTED)
         conv, ssm = self._pool.read(self._requests.slots[rings], rings)
         self._require_run(rings)
-        length = self.length(request)
-        return RequestState(conv[:, 0], ssm[:, 0], length, **self._pages.read(rings[0], length))
+        length, origin = self.length(request), origin_of(self.config, self._paged)
+        return RequestState(
+            conv[:, 0], ssm[:, 0], length, origin=origin, **self._pages.read(rings[0], length)
+        )
 
     def write(self, request: Hashable, state: RequestState) -> None:
         """Replace a request's state, converting dtype and device. An open step skips its row."""
@@ -198,8 +200,7 @@ class RequestManager:
             )
 
     def _check_fits(self, request: Hashable, state: RequestState) -> None:
-        self._pool.check_fits(state)
-        self._pages.check_fits(state)
+        require_fit(state, self.config, self._paged)
         self._check_length(request, state.num_tokens)
 
     def _vet(self, request: Hashable, slot: int | None) -> int:

@@ -14,7 +14,8 @@ from hybridstate.kernels.paged import MAX_HEAD_DIM
 from hybridstate.managers.recurrent import RecurrentCacheManager
 from hybridstate.managers.rows import Plan
 from hybridstate.managers.step import ATTEND, Step
-from hybridstate.mixers import Attention
+from hybridstate.managers.traced import trace
+from hybridstate.mixers import MAX_HEADS, Attention
 
 Tensor = torch.Tensor
 
@@ -44,6 +45,14 @@ class HybridCacheManager(RecurrentCacheManager):
         self._return_surplus()
         return self._pages.num_unused
 
+    def warmup(self, *, heads: int | None = None) -> None:
+        """Compile every kernel now. Attention's are among them if you give the query `heads`."""
+        if heads is not None:
+            heads = whole_number("heads", heads, 1, MAX_HEADS, StepError)
+            self._check_heads(heads)
+        super().warmup()
+        self._kernels.warmup(self.buffers, heads)
+
     def attend(
         self,
         step: Step,
@@ -59,6 +68,8 @@ class HybridCacheManager(RecurrentCacheManager):
 
         A token sees its request's committed tokens, its ancestors in the row, and itself.
         """
+        if torch.compiler.is_compiling():
+            return trace(self, "attend", step, layer, None, (q, k, v), q.shape, out, scale)
         attention, dtypes = self._attention, (self.config.dtype,)
         try:
             index = self._attention_layers[layer]
@@ -70,11 +81,7 @@ class HybridCacheManager(RecurrentCacheManager):
         rows = self._steps.enter(step, layer, ATTEND)
         tokens, kv_heads, dim = rows.num_tokens, attention.kv_heads, attention.head_dim
         heads = q.shape[1] if isinstance(q, Tensor) and q.ndim == 3 else kv_heads
-        if not heads or heads % kv_heads:
-            raise StepError(
-                f"q must be [tokens, heads, dim] with a whole multiple of kv_heads={kv_heads} "
-                f"heads, not {list(q.shape)}"
-            )
+        self._check_heads(heads)
         for name, tensor, count in (("q", q, heads), ("k", k, kv_heads), ("v", v, kv_heads)):
             check_tensor(name, tensor, (tokens, count, dim), dtypes, self.device)
         if scale is None:
@@ -107,6 +114,13 @@ class HybridCacheManager(RecurrentCacheManager):
         self._clear(ring, num_tokens)
         resume(self.buffers, self.slot(request), ring, num_tokens)
         self._start(ring, num_tokens, num_tokens)
+
+    def _check_heads(self, heads: int) -> None:
+        if not heads or heads % self._attention.kv_heads:
+            raise StepError(
+                f"q is [tokens, heads, dim], and its heads must be a whole multiple of "
+                f"kv_heads={self._attention.kv_heads}, not {heads}"
+            )
 
     def _stages(self) -> dict[int, int]:
         stages = super()._stages()

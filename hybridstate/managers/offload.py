@@ -10,7 +10,7 @@ import torch
 from hybridstate.errors import CapacityError, StepError
 from hybridstate.managers.base import RequestManager
 from hybridstate.pools.transfer import PIECE_BYTES, Job, Link
-from hybridstate.state import RequestState
+from hybridstate.state import RequestState, origin_of, shapes_of
 
 Tensor = torch.Tensor
 
@@ -92,13 +92,14 @@ class OffloadManager(RequestManager):
             raise
 
     def _host_state(self, num_tokens: int) -> RequestState:
-        config, empty, (conv, ssm) = self.config, self._link.host_tensor, self._pool.shapes()
-        paged = {
-            name: empty(self._pages.shape(num_tokens), config.dtype) for name in self._pages.names
+        config = self.config
+        tensors = {
+            name: self._link.host_tensor(
+                shape, config.state_dtype if name == "ssm" else config.dtype
+            )
+            for name, shape in shapes_of(config, num_tokens, self._paged).items()
         }
-        return RequestState(
-            empty(conv, config.dtype), empty(ssm, config.state_dtype), num_tokens, **paged
-        )
+        return RequestState(num_tokens=num_tokens, origin=origin_of(config, self._paged), **tensors)
 
     def _sending(self, ring: int, state: RequestState) -> Iterator[Job]:
         rings = np.array([ring])

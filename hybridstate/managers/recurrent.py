@@ -9,14 +9,15 @@ import torch
 
 from hybridstate.config import CacheConfig
 from hybridstate.errors import CapacityError, StepError, whole_number
-from hybridstate.kernels import functions
+from hybridstate.kernels import functions, warmup
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.paged import backend_of
 from hybridstate.managers.offload import OffloadManager
 from hybridstate.managers.promotion import Entries, Promoter, entry_count
 from hybridstate.managers.reuse import ReuseManager
-from hybridstate.managers.rows import Plan, Row, plan_rows
+from hybridstate.managers.rows import Plan, Row
 from hybridstate.managers.step import CONVOLVE, RECUR, Frame, Step
+from hybridstate.managers.traced import handle_of, trace
 from hybridstate.mixers import MixerWeights
 from hybridstate.pools.staging import upload
 
@@ -40,6 +41,13 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         super().__init__(config, device, backend=backend)
         self._promoter = Promoter(self._steps)
         self._kernels = backend_of(self.buffers)
+        self._handle = handle_of(self)
+
+    def warmup(self) -> None:
+        """Compile every kernel now, so that no step has to. It touches no request."""
+        self._refuse_capture("warmup")
+        warmup(self.buffers)
+        self._kernels.warmup(self.buffers, None)
 
     def on_promote(self, step: Step, kept: Tensor) -> None:
         """Hook: the step's Verify rows are committed. It is captured with a captured `promote`.
@@ -65,13 +73,15 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
 
     def begin_step(self, rows: Sequence[Row], frame: Frame | None = None) -> Step:
         """Open a step. The rows' tokens are packed in this order, one row per request."""
-        plan = plan_rows(self.config, rows, self._requests.rings)
+        plan = self._steps.planner.plan(rows)
         self._steps.admit(plan, frame)
         self._reserve(plan)
         return self._steps.begin(plan, frame)
 
     def positions(self, step: Step) -> Tensor:
         """Each token's position, int64 `[tokens]`: row start plus depth. Padding is 0."""
+        if torch.compiler.is_compiling():
+            return trace(self, "positions", step, 0, None, (), (step.num_tokens,), None)
         self._steps.require_open(step)
         self._steps.recording(step)
         out = torch.empty(step.num_tokens, dtype=torch.int64, device=self.device)
@@ -92,6 +102,9 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         out: Tensor | None = None,
     ) -> Tensor:
         """`convolve`, then `recur`: the layer's output, `[tokens, value_heads, value_dim]`."""
+        if torch.compiler.is_compiling():
+            shape = (x.shape[0], self.buffers._mixer.value_heads, self.buffers._mixer.value_dim)
+            return trace(self, "forward", step, layer, weights, (x, a, b), shape, out)
         rows = self._enter(step, layer, CONVOLVE | RECUR)
         result = functions.forward(self.buffers, layer, rows, weights, x, a, b, out)
         return self._leave(step, layer, CONVOLVE | RECUR, result, out)
@@ -100,6 +113,8 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         self, step: Step, layer: int, weights: MixerWeights, x: Tensor, *, out: Tensor | None = None
     ) -> Tensor:
         """The causal convolution and SiLU of `x`, `[tokens, conv_dim]`."""
+        if torch.compiler.is_compiling():
+            return trace(self, "convolve", step, layer, weights, (x,), x.shape, out)
         rows = self._enter(step, layer, CONVOLVE)
         result = functions.convolve(self.buffers, layer, rows, weights, x, out=out)
         return self._leave(step, layer, CONVOLVE, result, out)
@@ -118,6 +133,8 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         out: Tensor | None = None,
     ) -> Tensor:
         """The recurrence on convolved `q, k, v`, each `[tokens, heads, dim]` (`mixer.split`)."""
+        if torch.compiler.is_compiling():
+            return trace(self, "recur", step, layer, weights, (q, k, v, a, b), v.shape, out)
         rows = self._enter(step, layer, RECUR)
         result = functions.recur(self.buffers, layer, rows, weights, q, k, v, a, b, out)
         return self._leave(step, layer, RECUR, result, out)

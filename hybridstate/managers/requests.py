@@ -79,7 +79,7 @@ class Lengths:
     def learn(self, rings: np.ndarray, offered: np.ndarray, exact: np.ndarray, serial: int) -> None:
         """Take in the `exact` lengths before step `serial`, when `offered` had been offered."""
         current = self._since[rings] < serial
-        if not current.all():
+        if np.count_nonzero(current) < len(rings):
             rings, offered, exact = rings[current], offered[current], exact[current]
         self._rejected[rings] = np.maximum(self._rejected[rings], offered - exact)
         self.lower[rings] = np.maximum(self.lower[rings], exact)

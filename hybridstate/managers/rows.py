@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from operator import countOf
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
@@ -64,51 +65,90 @@ class Plan(NamedTuple):
     widths: np.ndarray
     waits: np.ndarray
     num_tokens: int
+    #: The rows of the kernels' table, but for their slots, trees and checkpoints.
+    fields: np.ndarray
+    kinds: int
+    num_prompts: int
     #: Ancestor masks, by row number.
     trees: dict[int, list[int]]
     #: `(position, slot)`, by row number.
     checkpoints: dict[int, tuple[int, int]]
 
 
-def plan_rows(config: CacheConfig, rows: Sequence[Row], rings: dict[Hashable, int]) -> Plan:
-    try:
-        rows = tuple(rows)
-    except TypeError:
-        raise StepError(
-            f"begin_step takes a list of Extend and Verify rows, not {rows!r}"
-        ) from None
-    # Whole columns at a time: this runs for hundreds of rows in every step.
-    try:
-        numbers = [rings[row.request] for row in rows]
-        lengths = [row.width for row in rows]
-        waits = np.frombuffer(bytes([row._waits for row in rows]), np.bool_)
-        widths = np.fromiter(lengths, np.int64, len(rows))
-        sound = set(map(type, lengths)) <= {int} and len(set(numbers)) == len(rows)
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
-        sound = False
-    if sound and rows:
-        narrowest, widest = widths.min(), widths.max()
-        sound = narrowest >= 1 and widest <= config.max_step_tokens
-        if widest > config.max_width:
-            sound &= not (widths[waits] > config.max_width).any()
-    if not sound:
-        _explain(config, rows, rings)
-    num_tokens = int(sum(lengths)) if sound else int(widths.sum())
-    if num_tokens > config.max_step_tokens:
-        raise _too_many_tokens(config, num_tokens)
-    trees, checkpoints = {}, {}
-    if [row for row in rows if row.parents is not None or row.checkpoint is not None]:
-        for number, row in enumerate(rows):
+class Planner:
+    """Reads whole columns at a time, since it runs for hundreds of rows in every step.
+
+    A decoding batch seldom changes from one step to the next, so its arrays are reused.
+    """
+
+    def __init__(self, config: CacheConfig, rings: dict[Hashable, int]) -> None:
+        self._config, self._rings = config, rings
+        self._columns: tuple[list[int], list[int], list[type]] = [], [], []
+        self._last = self.empty = self._lay_out((), [], [])
+
+    def plan(self, rows: Sequence[Row]) -> Plan:
+        try:
+            rows = tuple(rows)
+        except TypeError:
+            raise StepError(
+                f"begin_step takes a list of Extend and Verify rows, not {rows!r}"
+            ) from None
+        rings = self._rings
+        try:
+            numbers, widths = [rings[row.request] for row in rows], [row.width for row in rows]
+            special = [row for row in rows if row.parents is not None or row.checkpoint is not None]
+        except (AttributeError, KeyError, TypeError):
+            _explain(self._config, rows, rings)
+            raise
+        if countOf(map(type, widths), int) < len(rows):
+            _explain(self._config, rows, rings)
+            widths = list(map(int, widths))
+        if (columns := (numbers, widths, list(map(type, rows)))) != self._columns:
+            self._last, self._columns = self._lay_out(rows, numbers, widths), columns
+        plan = self._last._replace(rows=rows, trees={}, checkpoints={})
+        for number, row in enumerate(rows) if special else ():
             if row.parents is not None:
-                trees[number] = _ancestors(row.request, row.parents, row.width)
+                plan.trees[number] = _ancestors(row.request, row.parents, row.width)
             if row.checkpoint is not None:
-                checkpoints[number] = row.checkpoint
-    ring_array = np.fromiter(numbers, np.int64, len(rows))
-    return Plan(rows, ring_array, widths, waits, num_tokens, trees, checkpoints)
+                plan.checkpoints[number] = row.checkpoint
+        return plan
+
+    def _lay_out(self, rows: tuple[Row, ...], numbers: list[int], lengths: list[int]) -> Plan:
+        config, count, num_tokens = self._config, len(rows), sum(lengths)
+        try:
+            waits = np.frombuffer(bytes([row._waits for row in rows]), np.bool_)
+            widths = np.fromiter(lengths, np.int64, count)
+        except (AttributeError, OverflowError):
+            _explain(config, rows, self._rings)
+            raise
+        prompts = widths > config.max_width
+        num_prompts = int(np.count_nonzero(prompts))
+        unsound = len(set(numbers)) < count or np.count_nonzero(widths < 1)
+        if unsound or num_tokens > config.max_step_tokens or (num_prompts and waits[prompts].any()):
+            _explain(config, rows, self._rings)
+            raise _too_many_tokens(config, num_tokens)
+        rings, kinds = (
+            np.fromiter(numbers, np.int64, count),
+            np.where(waits, table.VERIFY, table.EXTEND),
+        )
+        fields = np.zeros((count, table.ANCESTORS + config.max_width), np.int32)
+        if num_prompts:
+            kinds[prompts] = table.PROMPT
+            chunks = prompts * -(-widths // prompt_chunk(config))
+            fields[:, table.CHUNKS_BEFORE] = chunks.cumsum() - chunks
+            fields[:, table.PROMPTS_BEFORE] = prompts.cumsum() - prompts
+        fields[:, table.KIND] = kinds
+        fields[:, table.RING] = rings
+        fields[:, table.WIDTH] = widths
+        fields[:, table.KEPT] = widths * ~waits
+        fields[1:, table.FIRST] = widths[:-1].cumsum()
+        fields[1:, table.VERIFIES_BEFORE] = waits[:-1].cumsum()
+        present = int(np.bitwise_or.reduce(kinds))
+        return Plan((), rings, widths, waits, num_tokens, fields, present, num_prompts, {}, {})
 
 
 def _explain(config: CacheConfig, rows: Sequence[Row], rings: dict[Hashable, int]) -> None:
-    """Raise for the first bad row. Returns if only the type of a width was unusual."""
+    """Raise for the first bad row. Returns if every row is sound on its own."""
     seen = set()
     for row in rows:
         if not isinstance(row, Row):
@@ -161,37 +201,19 @@ def _ancestors(request: Hashable, parents: Sequence[int], width: int) -> list[in
     return masks
 
 
-def stage_rows(
-    config: CacheConfig, plan: Plan, slots: np.ndarray, fields: np.ndarray, frame_width: int
-) -> tuple[int, int]:
-    """Fill `fields`, a table with room for padding. Returns its kinds and number of prompts."""
-    count, widths, waits = len(plan.rows), plan.widths, plan.waits
-    fields[:] = 0
-    real = fields[:count]
-    kinds = np.where(waits, table.VERIFY, table.EXTEND)
-    prompts = widths > config.max_width
-    if num_prompts := int(np.count_nonzero(prompts)):
-        kinds[prompts] = table.PROMPT
-        chunks = prompts * -(-widths // prompt_chunk(config))
-        real[:, table.CHUNKS_BEFORE] = chunks.cumsum() - chunks
-        real[:, table.PROMPTS_BEFORE] = prompts.cumsum() - prompts
-    real[:, table.KIND] = kinds
-    real[:, table.SLOT] = slots
-    real[:, table.RING] = plan.rings
-    real[:, table.WIDTH] = widths
-    real[:, table.KEPT] = widths * ~waits
-    real[1:, table.FIRST] = widths[:-1].cumsum()
-    real[1:, table.VERIFIES_BEFORE] = waits[:-1].cumsum()
+def stage_rows(plan: Plan, slots: np.ndarray, fields: np.ndarray, frame_width: int) -> None:
+    """Fill `fields`, a table with room for a frame's padding."""
+    count = len(plan.rows)
+    fields[:count] = plan.fields
+    fields[:count, table.SLOT] = slots
     for number, masks in plan.trees.items():
-        real[number, table.SHAPE] = table.TREE
-        real.view(np.uint32)[number, table.ANCESTORS : table.ANCESTORS + len(masks)] = masks
+        fields[number, table.SHAPE] = table.TREE
+        fields.view(np.uint32)[number, table.ANCESTORS : table.ANCESTORS + len(masks)] = masks
     for number, checkpoint in plan.checkpoints.items():
-        real[number, table.CHECKPOINT_AT : table.CHECKPOINT_SLOT + 1] = checkpoint
-    if not frame_width:
-        return int(np.bitwise_or.reduce(kinds)), num_prompts
-    fields[count:, table.KIND] = table.PADDING
+        fields[number, table.CHECKPOINT_AT : table.CHECKPOINT_SLOT + 1] = checkpoint
     if plan.num_tokens < len(fields) * frame_width:
+        fields[count:] = 0
+        fields[count:, table.KIND] = table.PADDING
         ends = np.arange(1, len(fields) + 1) * frame_width
         fields[:, table.PAD_FIRST] = np.clip(plan.num_tokens, ends - frame_width, ends)
         fields[:, table.PAD_COUNT] = ends - fields[:, table.PAD_FIRST]
-    return table.WINDOWS, 0

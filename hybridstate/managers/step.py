@@ -11,6 +11,7 @@ from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.functions import check_parents
 from hybridstate.managers.rows import Plan, Row
+from hybridstate.managers.traced import handle_of
 
 if TYPE_CHECKING:
     from hybridstate.managers.steps import Steps
@@ -35,7 +36,7 @@ class Step:
     num_tokens: int
 
     def __init__(self, steps: "Steps", frame: "Frame | None") -> None:
-        self._steps, self._frame = steps, frame
+        self._steps, self._frame, self._handle = steps, frame, handle_of(self)
 
     def _fill(self, serial: int, plan: Plan, launch: Rows, lane: int | None) -> None:
         self.rows, self.num_tokens = plan.rows, launch.num_tokens

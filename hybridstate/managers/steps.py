@@ -10,7 +10,7 @@ from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.functions import raise_faults
 from hybridstate.managers.requests import BROKEN, READY, UNFINISHED, UNPROMOTED, Requests
-from hybridstate.managers.rows import Plan, plan_rows, stage_rows
+from hybridstate.managers.rows import Plan, Planner, stage_rows
 from hybridstate.managers.step import CONVOLVE, RECUR, STAGE_NAMES, Frame, Step, capturing
 from hybridstate.memory import REPORT_LAG
 from hybridstate.pools.free_list import FreeList
@@ -32,6 +32,7 @@ class Steps:
     def __init__(self, buffers: Buffers, requests: Requests, stages: dict[int, int]) -> None:
         config = buffers.config
         self.buffers, self.requests, self.stages = buffers, requests, stages
+        self.planner = Planner(config, requests.rings)
         self.serial = 0
         self.newest: Step | None = None
         #: Steps whose table the device may still act on: unfinished ones, and each frame's.
@@ -55,7 +56,7 @@ class Steps:
         self._frame_rows_used += num_rows
         rows[:, table.KIND] = table.PADDING
         frame = Frame(self, rows, width, trees, checkpoints)
-        frame.step._fill(0, plan_rows(self.buffers.config, (), {}), frame._launch, None)
+        frame.step._fill(0, self.planner.empty, frame._launch, None)
         frame.step._ended = "has not begun; call begin_step([], frame=frame) first"
         return frame
 
@@ -82,15 +83,14 @@ class Steps:
         buffers, requests, config = self.buffers, self.requests, self.buffers.config
         count = len(plan.rows) if frame is None else frame.num_rows
         staged, fields = self._staging.acquire()
-        slots = requests.slots[plan.rings]
-        kinds, prompts = stage_rows(
-            config, plan, slots, fields[:count], frame.width if frame else 0
-        )
+        stage_rows(plan, requests.slots[plan.rings], fields[:count], frame.width if frame else 0)
         if frame is None:
             step, lane = Step(self, None), self._lanes.take()
             marked = bool(plan.checkpoints) or config.checkpoint_interval is not None
             rows = self._tables[lane][:count]
-            launch = Rows(rows, plan.num_tokens, kinds, prompts, bool(plan.trees), marked)
+            launch = Rows(
+                rows, plan.num_tokens, plan.kinds, plan.num_prompts, bool(plan.trees), marked
+            )
         else:
             step, lane, launch = frame.step, None, frame._launch
             self._open.pop(step._serial, None)
@@ -257,11 +257,10 @@ class Steps:
         has_run = bool(step._ended) or self._has_run(step)
         promotes_itself = frame is not None and frame._captured_promote and not step._ran
         promoted = bool(step._ended) or (has_run and promotes_itself)
-        status = np.where(
-            plan.waits, READY if promoted else UNPROMOTED, READY if has_run else UNFINISHED
-        )
         own = requests.step[plan.rings] == step._serial
-        requests.status[plan.rings[own]] = status[own]
+        requests.status[plan.rings[own]] = READY if promoted else UNPROMOTED
+        if not promoted and step._num_waiting < len(plan.rows):
+            requests.status[plan.rings[own & ~plan.waits]] = READY if has_run else UNFINISHED
         if step._lane is not None and has_run and (promoted or not step._num_waiting):
             self._lanes.give(step._lane)
             step._lane = None

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from hybridstate.errors import StepError
 from hybridstate.kernels import Buffers
 from hybridstate.memory import pages_per_request
 from hybridstate.pools.staging import scatter
@@ -134,26 +133,6 @@ class PagePool:
             for first in range(0, len(whole), count):
                 layers = slice(first, first + count)
                 yield self.buffers[name], (layers, *places), whole[layers]
-
-    def shape(self, tokens: int) -> tuple[int, ...]:
-        """Of one request's keys, or its values."""
-        layers, _, _, *head = self.buffers["keys"].shape
-        return (layers, tokens, *head)
-
-    def check_fits(self, state: RequestState) -> None:
-        for name in self.names:
-            tensor, shape = getattr(state, name, None), self.shape(state.num_tokens)
-            if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-                raise StepError(
-                    f"this cache has attention layers, so state.{name} must be a floating-point "
-                    "tensor; read the state from a HybridCacheManager"
-                )
-            if tensor.shape != shape:
-                raise StepError(
-                    f"state.{name} has shape {list(tensor.shape)}, but this cache's [attention "
-                    f"layers, num_tokens, kv_heads, head_dim] is {list(shape)}; the state comes "
-                    "from another model, rank or layout"
-                )
 
     def _assign(self, rings: np.ndarray, columns: np.ndarray, pages: np.ndarray) -> None:
         self._table[rings, columns] = pages

@@ -14,14 +14,18 @@ Tokens = Sequence[int] | np.ndarray | torch.Tensor
 Key = tuple[Hashable, bytes]
 
 
+def check_namespace(namespace: Hashable) -> None:
+    try:
+        hash(namespace)
+    except TypeError:
+        raise StepError(f"a namespace must be hashable, and {namespace!r} is not") from None
+
+
 class Prefixes:
     """A checked token list in a namespace."""
 
     def __init__(self, tokens: Tokens, namespace: Hashable) -> None:
-        try:
-            hash(namespace)
-        except TypeError:
-            raise StepError(f"a namespace must be hashable, and {namespace!r} is not") from None
+        check_namespace(namespace)
         try:
             array = np.asarray(tokens.tolist() if isinstance(tokens, torch.Tensor) else tokens)
         except ValueError:

@@ -3,14 +3,12 @@
 import numpy as np
 import torch
 
-from hybridstate.config import MAX_LENGTH
-from hybridstate.errors import StepError, whole_number
 from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.functions import resume
 from hybridstate.pools.free_list import FreeList
 from hybridstate.pools.staging import Staging
-from hybridstate.state import RequestState
+from hybridstate.state import RequestState, shapes_of
 
 Tensor = torch.Tensor
 LOOKS_IN_FLIGHT = 4
@@ -26,40 +24,21 @@ class StatePool:
         shape = (config.max_requests + 1, self._table.shape[1])
         self._staging = Staging(LOOKS_IN_FLIGHT, shape, buffers.device)
 
-    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of one request's `conv` and `ssm`."""
-        if not self._layers:
-            return (0, 0, 0), (0, 0, 0, 0)
-        conv, ssm = ((len(self._layers), *self.buffers[name].shape[2:]) for name in ("conv", "ssm"))
-        return conv, ssm
-
     def read(self, slots: np.ndarray, rings: np.ndarray) -> tuple[Tensor, Tensor]:
         """New `conv` and `ssm` tensors, `[layers, requests, ...]`. The requests are unchanged."""
         config, device = self.buffers.config, self.buffers.device
+        shapes = shapes_of(config, 0, paged=False)
         conv, ssm = (
-            torch.empty((shape[0], len(slots), *shape[1:]), dtype=dtype, device=device)
-            for shape, dtype in zip(self.shapes(), (config.dtype, config.state_dtype), strict=True)
+            torch.empty(
+                (shapes[name][0], len(slots), *shapes[name][1:]), dtype=dtype, device=device
+            )
+            for name, dtype in (("conv", config.dtype), ("ssm", config.state_dtype))
         )
         self._fold(slots, rings, (conv, ssm))
         return conv, ssm
 
     def flush(self, slots: np.ndarray, rings: np.ndarray) -> None:
         self._fold(slots, rings, None)
-
-    def check_fits(self, state: RequestState) -> None:
-        if not isinstance(state, RequestState):
-            raise StepError(f"state must be a RequestState, not {type(state).__name__}")
-        whole_number("state.num_tokens", state.num_tokens, 0, MAX_LENGTH, StepError)
-        layouts = "[layers, conv_dim, conv_width - 1]", "[layers, value_heads, value_dim, key_dim]"
-        for name, shape, layout in zip(("conv", "ssm"), self.shapes(), layouts, strict=True):
-            tensor = getattr(state, name)
-            if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-                raise StepError(f"state.{name} must be a floating-point tensor")
-            if tensor.shape != shape:
-                raise StepError(
-                    f"state.{name} has shape {list(tensor.shape)}, but this cache's {layout} is "
-                    f"{list(shape)}; the state comes from another model, rank or layout"
-                )
 
     @torch.no_grad()
     def write(self, slot: int, ring: int, state: RequestState) -> None:

@@ -4,132 +4,118 @@ A program serves the query heads of one KV head together: its tile's rows are (t
 A window's context is cut into segments, by its own length alone, which run in parallel.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from hybridstate.kernels import rows as table
-from hybridstate.kernels.gpu.arithmetic import INTERPRETED, count_bits, narrow, widen
-from hybridstate.kernels.gpu.table import ancestors
+from hybridstate.kernels.gpu.arithmetic import INTERPRETED, count_bits, is_finite, narrow, widen
+from hybridstate.kernels.gpu.launch import kernel
+from hybridstate.kernels.gpu.table import Row, ancestors, find_row, load_row, row_fields
+from hybridstate.kernels.gpu.views import View, element
 
 #: Fewer tokens than this are not worth a program of their own.
 LEAST_SEGMENT = tl.constexpr(256)
 #: Below any score, but finite, so that a query that has seen nothing yet makes no NaN.
 LOWEST = tl.constexpr(-1e30)
-
 WINDOW = tl.constexpr(table.VERIFY | table.EXTEND)
 
 
-class Pool(NamedTuple):
-    """One layer's pages."""
+@dataclass(frozen=True)
+class Sizes:
+    """What the kernels are compiled for."""
+
+    page: int
+    kv_heads: int
+    group: int
+    dim: int
+    BD: int  # `dim` as a power of two
+    dtype: Any
+    aligned: bool  # q, k, v and the output are
+
+
+class Pages(NamedTuple):
+    """A cache's buffers with their outer strides, which never change and may be specialised."""
 
     key_pages: Any
+    key_layer: int
+    key_page: int
     value_pages: Any
-    key_stride: int
-    value_stride: int
+    value_layer: int
+    value_page: int
     page_table: Any
-    table_stride: int
-
-
-class Heads(NamedTuple):
-    """A `[tokens, heads, dim]` tensor."""
-
-    start: Any
-    token_stride: int
-    head_stride: int
-    channel_stride: int
+    table_row: int
 
 
 @triton.jit
-def _find_row(
-    rows: tl.tensor, num_rows: tl.tensor, columns: tl.tensor, column: tl.tensor, value: tl.tensor
-) -> tl.tensor:
-    """The last row whose `column`, a running sum, is at most `value`. Empty rows come last."""
-    low, high = num_rows * 0, num_rows - 1
-    while low < high:
-        middle = (low + high + 1) // 2
-        row = rows + middle * columns
-        reached = (tl.load(row + column) <= value) & (tl.load(row + table.WIDTH) > 0)
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
-    return rows + low * columns
+def _find_token(rows: View, count: tl.tensor, token: tl.tensor) -> tl.tuple:
+    """A packed token's row, its node there, and whether it is served. Empty rows come last."""
+    begun = 0
+    for base in range(0, count, 128):
+        numbers = base + tl.arange(0, 128)
+        first = tl.load(row_fields(rows, numbers) + table.FIRST, numbers < count, 0)
+        width = tl.load(row_fields(rows, numbers) + table.WIDTH, numbers < count, 0)
+        begun += tl.sum(((first <= token) & (width > 0)).to(tl.int32))
+    row = load_row(rows, tl.maximum(begun - 1, 0))
+    node = token - row.first
+    return row, node, (row.kind & (WINDOW | table.PROMPT) != 0) & (node < row.width)
 
 
 @triton.jit
-def _find_token(
-    rows: tl.tensor, num_rows: tl.tensor, columns: tl.tensor, token: tl.tensor
-) -> tuple:
-    """A packed token's row, its node there, and whether it is to be served."""
-    row = _find_row(rows, num_rows, columns, table.FIRST, token)
-    node = token - tl.load(row + table.FIRST)
-    return (
-        row,
-        node,
-        (tl.load(row + table.KIND) & (WINDOW | table.PROMPT) != 0)
-        & (node < tl.load(row + table.WIDTH)),
-    )
-
-
-@triton.jit
-def _lineage(row: tl.tensor, node: tl.tensor, exists: tl.tensor) -> tuple:
+def _lineage(row: Row, node: tl.tensor, exists: tl.tensor) -> tl.tuple:
     """The bits of a window's node and its ancestors, and its depth."""
-    mask, in_tree = ancestors(row, node, exists), tl.load(row + table.SHAPE) == table.TREE
+    mask = ancestors(row.fields, node, exists)
+    in_tree = tl.load(row.fields + table.SHAPE) == table.TREE
     return mask, tl.where(in_tree, count_bits(mask) - 1, node)
 
 
 @triton.jit
 def _entries(
-    pool: Pool, row: tl.tensor, index: tl.tensor, exists: tl.tensor, PAGE: tl.constexpr,
-    TOKEN: tl.constexpr,
-) -> tuple:  # fmt: skip
+    pages: Pages, layer: tl.tensor, row: Row, index: tl.tensor, exists: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
     """Where the keys and the values at `index` of the row's request begin."""
-    keys, values, key_stride, value_stride, page_table, table_stride = pool
-    pages = page_table + tl.load(row + table.RING).to(tl.int64) * table_stride
-    page = tl.load(pages + index // PAGE, exists, 0).to(tl.int64)
-    within = (index % PAGE).to(tl.int64) * TOKEN
-    return keys + page * key_stride + within, values + page * value_stride + within
-
-
-@triton.jit
-def _at(tensor: Heads, token: tl.tensor, head: tl.tensor, channel: tl.tensor) -> tl.tensor:
-    start, token_stride, head_stride, channel_stride = tensor
+    own = pages.page_table + row.ring.to(tl.int64) * pages.table_row
+    page, layer = tl.load(own + index // C.page, exists, 0).to(tl.int64), layer.to(tl.int64)
+    within = (index % C.page).to(tl.int64) * (C.kv_heads * C.dim)
     return (
-        start
-        + token.to(tl.int64) * token_stride
-        + head.to(tl.int64) * head_stride
-        + channel * channel_stride
+        pages.key_pages + layer * pages.key_layer + page * pages.key_page + within,
+        pages.value_pages + layer * pages.value_layer + page * pages.value_page + within,
     )
 
 
-@triton.jit(do_not_specialize=["num_rows", "columns"], do_not_specialize_on_alignment=["rows"])
-def place_tokens(rows: tl.tensor, num_rows: tl.tensor, columns: tl.tensor, out: tl.tensor) -> None:
+@triton.jit
+def _at(
+    heads: View, token: tl.tensor, head: tl.tensor, channel: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    return element(heads, token, head, channel, C.dtype, C.aligned)
+
+
+@kernel
+def place_tokens(rows: View, count: tl.int32, out: tl.tensor) -> None:
     token = tl.program_id(0)
-    row, node, live = _find_token(rows, num_rows, columns, token)
-    _, depth = _lineage(row, node, live & (tl.load(row + table.KIND) != table.PROMPT))
-    tl.store(out + token, tl.where(live, tl.load(row + table.POSITION) + depth, 0))
+    row, node, live = _find_token(rows, count, token)
+    _, depth = _lineage(row, node, live & (row.kind != table.PROMPT))
+    tl.store(out + token, tl.where(live, row.position + depth, 0))
 
 
-@triton.jit(do_not_specialize=["num_rows", "columns"], do_not_specialize_on_alignment=["rows"])
+@kernel
 def append(
-    rows: tl.tensor, num_rows: tl.tensor, columns: tl.tensor, pool: Pool, k: Heads, v: Heads,
-    out: Heads, PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    rows: View, count: tl.int32, pages: Pages, layer: tl.int32, k: View, v: View, out: View,
+    C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store one token's key and value for one head, or zero its output if it is padding."""
-    token, head, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_D)
-    row, node, live = _find_token(rows, num_rows, columns, token)
-    inside = channel < DIM
+    token, head, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, C.BD)
+    row, node, live = _find_token(rows, count, token)
+    inside, offset = channel < C.dim, head * C.dim + channel
     if live:
-        key, value = _entries(
-            pool, row, tl.load(row + table.POSITION) + node, live, PAGE, KV_HEADS * DIM
-        )
-        tl.store(key + head * DIM + channel, tl.load(_at(k, token, head, channel), inside), inside)
-        tl.store(
-            value + head * DIM + channel, tl.load(_at(v, token, head, channel), inside), inside
-        )
+        key, value = _entries(pages, layer, row, row.position + node, live, C)
+        tl.store(key + offset, tl.load(_at(k, token, head, channel, C), inside), inside)
+        tl.store(value + offset, tl.load(_at(v, token, head, channel, C), inside), inside)
     else:
-        for member in range(GROUP):
-            tl.store(_at(out, token, head * GROUP + member, channel), 0.0, inside)
+        for member in range(C.group):
+            tl.store(_at(out, token, head * C.group + member, channel, C), 0.0, inside)
 
 
 @triton.jit
@@ -141,24 +127,20 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_block(
-    pool: Pool, row: tl.tensor, index: tl.tensor, exists: tl.tensor, head: tl.tensor,
-    PAGE: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-) -> tuple:  # fmt: skip
-    key, value = _entries(pool, row, index, exists, PAGE, KV_HEADS * DIM)
-    channel = tl.arange(0, BLOCK_D)[None, :]
-    inside = exists[:, None] & (channel < DIM)
-    offset = head * DIM + channel
-    return tl.load(key[:, None] + offset, inside, 0.0), tl.load(
-        value[:, None] + offset, inside, 0.0
-    )
+    pages: Pages, layer: tl.tensor, row: Row, index: tl.tensor, exists: tl.tensor, head: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    key, value = _entries(pages, layer, row, index, exists, C)
+    channel = tl.arange(0, C.BD)[None, :]
+    inside, offset = exists[:, None] & (channel < C.dim), head * C.dim + channel
+    keys = tl.load(key[:, None] + offset, inside, 0.0)
+    return keys, tl.load(value[:, None] + offset, inside, 0.0)
 
 
 @triton.jit
-def _absorb(
-    total: tl.tensor, peak: tl.tensor, weight: tl.tensor, scores: tl.tensor, visible: tl.tensor,
-    values: tl.tensor,
-) -> tuple:  # fmt: skip
+def _absorb(sums: tl.tuple, scores: tl.tensor, visible: tl.tensor, values: tl.tensor) -> tl.tuple:
     """One block of an online softmax, whose scores are in base 2."""
+    total, peak, weight = sums
     scores = tl.where(visible, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     fade, shares = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
@@ -167,158 +149,128 @@ def _absorb(
 
 
 @triton.jit
-def _segments(start: tl.tensor, window: tl.tensor, splits: tl.tensor) -> tuple:
+def _segments(row: Row, window: tl.tensor, splits: tl.tensor) -> tl.tuple:
     """Where a window's context begins, the size of its segments, and their number."""
-    begin = tl.maximum(start - window + 1, 0)
-    size = tl.maximum(tl.cdiv(start - begin, splits * 64) * 64, LEAST_SEGMENT)
-    return begin, size, tl.maximum(tl.cdiv(start - begin, size), 1)
+    begin = tl.maximum(row.position - window + 1, 0)
+    size = tl.maximum(tl.cdiv(row.position - begin, splits * 64) * 64, LEAST_SEGMENT)
+    return begin, size, tl.maximum(tl.cdiv(row.position - begin, size), 1)
 
 
 @triton.jit
 def _partial(
     partials: tl.tensor, node: tl.tensor, head: tl.tensor, split: tl.tensor, splits: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A segment's result for this program's row: weighted sum, peak, weight, and padding."""
     place = node.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
-    return partials + ((place * HEADS + head) * splits + split) * (DIM + 4)
+    return partials + ((place * C.kv_heads * C.group + head) * splits + split) * (C.dim + 4)
 
 
-@triton.jit(
-    do_not_specialize=["num_rows", "columns", "window", "splits"],
-    do_not_specialize_on_alignment=["rows"],
-)
+@kernel
 def attend(
-    rows: tl.tensor, num_rows: tl.tensor, columns: tl.tensor, pool: Pool, q: Heads, out: Heads,
-    partials: tl.tensor, scale: tl.tensor, window: tl.tensor, splits: tl.tensor, PAGE: tl.constexpr,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPAN: tl.constexpr, PROMPTS: tl.constexpr,
+    rows: View, count: tl.int32, pages: Pages, layer: tl.int32, q: View, out: View,
+    partials: tl.tensor, scale: tl.float32, window: tl.int32, splits: tl.int32, C: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, SPAN: tl.constexpr, PROMPTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile of up to `SPAN` tokens: a chunk of a prompt, or a window with a segment of context."""
-    head, split = tl.program_id(1) % KV_HEADS, tl.program_id(2)
-    first_pair = tl.program_id(1) // KV_HEADS * BLOCK_M
-    if PROMPTS:
-        chunk = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest work starts first
-        row = _find_row(rows, num_rows, columns, table.CHUNKS_BEFORE, chunk)
-        offset, served = (chunk - tl.load(row + table.CHUNKS_BEFORE)) * SPAN, table.PROMPT
+    head, first_pair = tl.program_id(1) % C.kv_heads, tl.program_id(1) // C.kv_heads * BM
+    if PROMPTS:  # the longest work starts first
+        row, chunk = find_row(
+            rows, count, table.CHUNKS_BEFORE, tl.num_programs(0) - 1 - tl.program_id(0)
+        )
+        offset, served = chunk * SPAN, row.kind == table.PROMPT
     else:
-        row, offset, served = rows + tl.program_id(0) * columns, 0, WINDOW
-    start, stop = (
-        tl.load(row + table.POSITION),
-        tl.minimum(tl.load(row + table.WIDTH), offset + SPAN),
-    )
-    begin, size, count = _segments(start, window, splits)
-    first_node = offset + first_pair // GROUP
-    if (tl.load(row + table.KIND) & served == 0) | (first_node >= stop) | (split >= count):
+        row, offset = load_row(rows, tl.program_id(0)), 0
+        served = row.kind & WINDOW != 0
+    begin, size, segments = _segments(row, window, splits)
+    split, start = tl.program_id(2), row.position
+    first_node, stop = offset + first_pair // C.group, tl.minimum(row.width, offset + SPAN)
+    if (served == 0) | (first_node >= stop) | (split >= segments):
         return
 
-    pair, channel = first_pair + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
-    node, query_head = offset + pair // GROUP, head * GROUP + pair % GROUP
-    token, live = tl.load(row + table.FIRST) + node, node < stop
-    inside = live[:, None] & (channel < DIM)
-    queries = tl.load(_at(q, token[:, None], query_head[:, None], channel), inside, 0.0)
+    pair, channel = first_pair + tl.arange(0, BM), tl.arange(0, C.BD)[None, :]
+    node, query_head = offset + pair // C.group, head * C.group + pair % C.group
+    token, live = (row.first + node)[:, None], node < stop
+    inside = live[:, None] & (channel < C.dim)
+    queries = tl.load(_at(q, token, query_head[:, None], channel, C), inside, 0.0)
     if PROMPTS:
         depth = node
         begin = tl.maximum(start + first_node - window + 1, 0)
-        end = start + tl.minimum(stop, offset + (first_pair + BLOCK_M - 1) // GROUP + 1)
+        end = start + tl.minimum(stop, offset + (first_pair + BM - 1) // C.group + 1)
     else:
         lineage, depth = _lineage(row, node, live)
         begin += split * size
         end = tl.minimum(begin + size, start)
 
-    total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    peak, weight = tl.full((BLOCK_M,), LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    for block in range(begin, end, BLOCK_N):
-        index = block + tl.arange(0, BLOCK_N)
-        keys, values = _load_block(
-            pool, row, index, index < end, head, PAGE, KV_HEADS, DIM, BLOCK_D
-        )
+    nothing = tl.zeros((BM,), tl.float32)
+    sums = tl.zeros(queries.shape, tl.float32), nothing + LOWEST, nothing
+    for block in range(begin, end, BN):
+        index = block + tl.arange(0, BN)
+        keys, values = _load_block(pages, layer, row, index, index < end, head, C)
         distance = (start + depth)[:, None] - index[None, :]
         visible = (distance >= 0) & (distance < window) & (index < end)[None, :]
-        scores = _dot(queries, tl.trans(keys), None) * scale
-        total, peak, weight = _absorb(total, peak, weight, scores, visible, values)
+        sums = _absorb(sums, _dot(queries, tl.trans(keys), None) * scale, visible, values)
 
-    if not PROMPTS:
-        # The window's own tokens belong to the last segment.
-        for block in tl.range(0, tl.where(split == count - 1, stop, 0), 16, num_stages=1):
+    if not PROMPTS:  # the window's own tokens belong to the last segment
+        for block in tl.range(0, tl.where(split == segments - 1, stop, 0), 16, num_stages=1):
             other = block + tl.arange(0, 16)
-            own_keys, own_values = _load_block(
-                pool, row, start + other, other < stop, head, PAGE, KV_HEADS, DIM, BLOCK_D
-            )
+            own_keys, own = _load_block(pages, layer, row, start + other, other < stop, head, C)
             _, other_depth = _lineage(row, other, other < stop)
             related = lineage[:, None] >> other[None, :] & 1 != 0
             related &= depth[:, None] - other_depth[None, :] < window
             # A zero share does not stop NaN, so it moves from the value to the masked score.
-            finite = tl.abs(widen(own_values)) < float("inf")
+            finite = is_finite(widen(own))
             spoilt = tl.min(finite.to(tl.int32), 1) == 0
-            own_scores = _dot(queries, tl.trans(own_keys), None) * scale
-            own_scores = tl.where(spoilt[None, :], float("nan"), own_scores)
-            own_values = tl.where(finite, own_values, tl.zeros_like(own_values))
-            total, peak, weight = _absorb(total, peak, weight, own_scores, related, own_values)
-        if count > 1:
-            partial = _partial(partials, node, query_head, split, splits, KV_HEADS * GROUP, DIM)
-            tl.store(partial[:, None] + channel, total, inside)
-            tl.store(partial + DIM, peak, live)
-            tl.store(partial + DIM + 1, weight, live)
+            scores = _dot(queries, tl.trans(own_keys), None) * scale
+            scores = tl.where(spoilt[None, :], float("nan"), scores)
+            sums = _absorb(sums, scores, related, tl.where(finite, own, tl.zeros_like(own)))
+        if segments > 1:
+            partial = _partial(partials, node, query_head, split, splits, C)
+            tl.store(partial[:, None] + channel, sums[0], inside)
+            tl.store(partial + C.dim, sums[1], live)
+            tl.store(partial + C.dim + 1, sums[2], live)
             return
-    tl.store(
-        _at(out, token[:, None], query_head[:, None], channel),
-        total / tl.where(live, weight, 1.0)[:, None],
-        inside,
-    )
+    result = sums[0] / tl.where(live, sums[2], 1.0)[:, None]
+    tl.store(_at(out, token, query_head[:, None], channel, C), narrow(result, C.dtype), inside)
 
 
-@triton.jit(
-    do_not_specialize=["columns", "window", "splits"], do_not_specialize_on_alignment=["rows"]
-)
+@kernel
 def join_segments(
-    rows: tl.tensor, columns: tl.tensor, out: Heads, partials: tl.tensor, window: tl.tensor,
-    splits: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    rows: View, out: View, partials: tl.tensor, window: tl.int32, splits: tl.int32,
+    C: tl.constexpr, MOST_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, head, node = rows + tl.program_id(0) * columns, tl.program_id(1), tl.program_id(2)
-    _, _, count = _segments(tl.load(row + table.POSITION), window, splits)
-    if (
-        (tl.load(row + table.KIND) & WINDOW == 0)
-        | (node >= tl.load(row + table.WIDTH))
-        | (count == 1)
-    ):
+    row, head, node = load_row(rows, tl.program_id(0)), tl.program_id(1), tl.program_id(2)
+    _, _, segments = _segments(row, window, splits)
+    if (row.kind & WINDOW == 0) | (node >= row.width) | (segments == 1):
         return
-    token, split = tl.load(row + table.FIRST) + node, tl.arange(0, MOST_SPLITS)
-    channel, used = tl.arange(0, BLOCK_D), split < count
-    partial = _partial(partials, node, head, split, splits, HEADS, DIM)
-    peak = tl.load(partial + DIM, used, LOWEST)
+    split, channel = tl.arange(0, MOST_SPLITS), tl.arange(0, C.BD)
+    used, inside = split < segments, channel < C.dim
+    partial = _partial(partials, node, head, split, splits, C)
+    peak = tl.load(partial + C.dim, used, LOWEST)
     fade = tl.exp2(peak - tl.max(peak, 0))
-    weight = tl.sum(tl.load(partial + DIM + 1, used, 0.0) * fade, 0)
-    total = tl.load(
-        partial[:, None] + channel[None, :], used[:, None] & (channel < DIM)[None, :], 0.0
-    )
-    tl.store(
-        _at(out, token, head, channel), tl.sum(total * fade[:, None], 0) / weight, channel < DIM
-    )
+    weight = tl.sum(tl.load(partial + C.dim + 1, used, 0.0) * fade, 0)
+    total = tl.load(partial[:, None] + channel[None, :], used[:, None] & inside[None, :], 0.0)
+    result = tl.sum(total * fade[:, None], 0) / weight
+    tl.store(_at(out, row.first + node, head, channel, C), narrow(result, C.dtype), inside)
 
 
-@triton.jit(do_not_specialize=["columns"], do_not_specialize_on_alignment=["rows"])
-def move_paths(
-    rows: tl.tensor, columns: tl.tensor, pool: Pool, key_layer_stride: tl.tensor,
-    value_layer_stride: tl.tensor, PAGE: tl.constexpr, TOKEN: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+@kernel
+def move_paths(rows: View, pages: Pages, C: tl.constexpr) -> None:
     """Move a path's nodes together, in order: each lands before every node still to be read."""
-    row, layer = rows + tl.program_id(0) * columns, tl.program_id(1).to(tl.int64)
-    if (tl.load(row + table.KIND) != table.SPENT) | (tl.load(row + table.SHAPE) != table.TREE):
+    row, layer = load_row(rows, tl.program_id(0)), tl.program_id(1)
+    if (row.kind != table.SPENT) | (tl.load(row.fields + table.SHAPE) != table.TREE):
         return
-    element = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    in_keys, in_values = layer * key_layer_stride + element, layer * value_layer_stride + element
-    start, path, inside = tl.load(row + table.POSITION), tl.load(row + table.PATH), element < TOKEN
-    place = start * 0
-    for node in tl.range(0, tl.load(row + table.WIDTH), num_stages=1):
+    channel = tl.arange(0, C.BD)
+    inside, offset = channel < C.dim, tl.program_id(2) * C.dim + channel
+    path, place = tl.load(row.fields + table.PATH), row.position
+    for node in tl.range(0, row.width, num_stages=1):
         kept = path >> node & 1
-        moves = (kept != 0) & (place != node)
+        moves = (kept != 0) & (place != row.position + node)
         if moves:
-            old_key, old_value = _entries(pool, row, start + node, moves, PAGE, TOKEN)
-            new_key, new_value = _entries(pool, row, start + place, moves, PAGE, TOKEN)
-            key, value = tl.load(old_key + in_keys, inside), tl.load(old_value + in_values, inside)
+            old_key, old_value = _entries(pages, layer, row, row.position + node, moves, C)
+            new_key, new_value = _entries(pages, layer, row, place, moves, C)
+            key, value = tl.load(old_key + offset, inside), tl.load(old_value + offset, inside)
             tl.debug_barrier()
-            tl.store(new_key + in_keys, key, inside)
-            tl.store(new_value + in_values, value, inside)
+            tl.store(new_key + offset, key, inside)
+            tl.store(new_value + offset, value, inside)
         place += kept

@@ -7,13 +7,14 @@ import torch
 from hybridstate.config import CacheConfig
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
+from hybridstate.kernels.gpu.launch import DTYPES, launch
+from hybridstate.kernels.gpu.views import aligned, view
 from hybridstate.kernels.paged import attention
 from hybridstate.kernels.rows import Rows
 from hybridstate.memory import pages_per_request, prompt_chunk
 
 Tensor = torch.Tensor
 MOST_SPLITS = 16
-MOVE_BLOCK = 1024
 
 
 def _block(size: int, most: int = 2**30) -> int:
@@ -28,24 +29,33 @@ def _splits(config: CacheConfig, window: int) -> int:
 
 
 def _tiles(dtype: torch.dtype, dim: int, pairs: int, prompts: bool) -> dict[str, int]:
-    """Sized to spill no registers, and for the 99 KB of shared memory that smaller GPUs have."""
+    """Sized for 99 KB of shared memory, as on smaller GPUs. Only unaligned prompts spill."""
     if dtype == torch.float32:
         rows, keys, warps = 16, 16, 8 if dim > 64 else 4
     elif dim > 128:
         rows, keys, warps = _block(pairs, 64 if prompts else 32), 32, 4
     else:
         rows, keys, warps = _block(pairs, 64), 64, 4
-    return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": 3}
+    return {"BM": rows, "BN": keys, "num_warps": warps, "num_stages": 3}
 
 
-def _pool(buffers: Buffers, layer: int) -> attention.Pool:
-    keys, values, pages = buffers["keys"][layer], buffers["values"][layer], buffers["page_table"]
-    return attention.Pool(keys, values, keys.stride(0), values.stride(0), pages, pages.stride(0))
+def _pages(buffers: Buffers) -> attention.Pages:
+    keys, values, pages = buffers["keys"], buffers["values"], buffers["page_table"]
+    return attention.Pages(
+        keys, keys.stride(0), keys.stride(1),
+        values, values.stride(0), values.stride(1),
+        pages, pages.stride(0),
+    )  # fmt: skip
+
+
+def _sizes(buffers: Buffers, group: int, is_aligned: bool) -> attention.Sizes:
+    (page, kv_heads, dim), dtype = buffers["keys"].shape[2:], DTYPES[buffers.config.dtype]
+    return attention.Sizes(page, kv_heads, group, dim, _block(dim), dtype, is_aligned)
 
 
 def positions(buffers: Buffers, rows: Rows, out: Tensor) -> None:
-    with torch.cuda.device_of(out):
-        attention.place_tokens[(len(out),)](rows.table, *rows.table.shape, out, num_warps=1)
+    where = view(rows.table), rows.table.shape[0]
+    launch(buffers, attention.place_tokens, (out.shape[0],), *where, out, num_warps=1)
 
 
 def attend(
@@ -57,43 +67,53 @@ def attend(
     window: int,
     out: Tensor,
 ) -> None:
-    config, (tokens, heads, dim), kv_heads = buffers.config, out.shape, inputs[1].shape[1]
-    q, k, v, result = (attention.Heads(tensor, *tensor.stride()) for tensor in (*inputs, out))
-    (count, columns), group, splits = rows.table.shape, heads // kv_heads, _splits(config, window)
-    shared = (rows.table, count, columns, _pool(buffers, layer))
-    sizes = (config.page_size, kv_heads, group, dim, _block(dim))
+    config, (tokens, heads, dim), count = buffers.config, out.shape, rows.table.shape[0]
+    C = _sizes(buffers, heads // inputs[1].shape[1], aligned(*inputs, out))
+    q, k, v, result = map(view, (*inputs, out))
+    where = (view(rows.table), count, _pages(buffers), layer)
 
-    def launch(programs: int, span: int, splits: int, partials: Tensor | None) -> None:
-        prompts = partials is None
-        tiles = _tiles(config.dtype, dim, span * group, prompts)
-        grid = (programs, kv_heads * -(-span * group // tiles["BLOCK_M"]), splits)
-        attention.attend[grid](
-            *shared, q, result, partials, scale * math.log2(math.e), window, splits, *sizes,
-            SPAN=span, PROMPTS=prompts, **tiles,
+    def run_tiles(programs: int, span: int, splits: int, partials: Tensor | None) -> None:
+        tiles = _tiles(config.dtype, dim, span * C.group, prompts=partials is None)
+        grid = (programs, C.kv_heads * -(-span * C.group // tiles["BM"]), splits)
+        launch(
+            buffers, attention.attend, grid, *where, q, result, partials, scale * math.log2(math.e),
+            window, splits, C, SPAN=span, PROMPTS=partials is None, **tiles,
         )  # fmt: skip
 
-    with torch.cuda.device_of(out):
-        attention.append[(tokens, kv_heads)](*shared, k, v, result, *sizes, num_warps=1)
-        if rows.kinds & table.PROMPT:
-            chunk = prompt_chunk(config)
-            launch(tokens // chunk + rows.num_prompts, chunk, 1, None)
-        if rows.kinds & (table.VERIFY | table.EXTEND):
-            width = config.max_width
-            size = count * width * heads * splits * (dim + 4) if splits > 1 else 1
-            partials = torch.empty(size, dtype=torch.float32, device=out.device)
-            launch(count, width, splits, partials)
-            if splits > 1:
-                attention.join_segments[(count, heads, width)](
-                    rows.table, columns, result, partials, window, splits,
-                    heads, dim, _block(dim), MOST_SPLITS, num_warps=2,
-                )  # fmt: skip
+    launch(buffers, attention.append, (tokens, C.kv_heads), *where, k, v, result, C, num_warps=1)
+    if rows.kinds & table.PROMPT:
+        chunk = prompt_chunk(config)
+        run_tiles(tokens // chunk + rows.num_prompts, chunk, 1, None)
+    if rows.kinds & (table.VERIFY | table.EXTEND):
+        width, splits = config.max_width, _splits(config, window)
+        size = count * width * heads * splits * (dim + 4) if splits > 1 else 1
+        partials = torch.empty(size, dtype=torch.float32, device=out.device)
+        run_tiles(count, width, splits, partials)
+        if splits > 1:
+            launch(
+                buffers, attention.join_segments, (count, heads, width), where[0], result, partials,
+                window, splits, C, MOST_SPLITS, num_warps=2,
+            )  # fmt: skip
 
 
 def gather_paths(buffers: Buffers, rows: Rows) -> None:
-    keys, values = buffers["keys"], buffers["values"]
-    (count, columns), token = rows.table.shape, keys.shape[3] * keys.shape[4]
-    with torch.cuda.device_of(keys):
-        attention.move_paths[(count, len(keys), -(-token // MOVE_BLOCK))](
-            rows.table, columns, _pool(buffers, 0), keys.stride(0), values.stride(0),
-            buffers.config.page_size, token, MOVE_BLOCK,
-        )  # fmt: skip
+    C = _sizes(buffers, 1, False)
+    grid = (rows.table.shape[0], buffers["keys"].shape[0], C.kv_heads)
+    launch(buffers, attention.move_paths, grid, view(rows.table), _pages(buffers), C, num_warps=1)
+
+
+def warmup(buffers: Buffers, heads: int | None) -> None:
+    """Run each kernel on a row of padding: those of attention only if `heads` is given."""
+    config, padding = buffers.config, torch.zeros_like(buffers["frame_rows"][:1])
+    padding[:, table.KIND] = table.PADDING
+    rows = Rows(padding, 1, table.WINDOWS | table.PROMPT, 1)
+    positions(buffers, rows, padding.new_empty(1, dtype=torch.int64))
+    if heads is None:
+        return
+    gather_paths(buffers, rows)
+    kv_heads, dim = buffers["keys"].shape[3:]
+    for offset in (0, 1):
+        q = padding.new_empty(1, heads, dim + 8 - dim % 8, dtype=config.dtype)[..., offset:][
+            ..., :dim
+        ]
+        attend(buffers, 0, rows, (q, q[:, :kv_heads], q[:, :kv_heads]), 1.0, 2**30, q)

@@ -42,6 +42,10 @@ def _places(buffers: Buffers, row: list[int], index: Tensor) -> tuple[Tensor, Te
     return buffers["page_table"][row[table.RING]][index // size].long(), index % size
 
 
+def warmup(buffers: Buffers, heads: int | None) -> None:
+    """There is nothing to compile."""
+
+
 def positions(buffers: Buffers, rows: Rows, out: Tensor) -> None:
     out.zero_()
     for row in _live(rows):
