@@ -42,6 +42,14 @@ def test_slow_decay(case):
     run(workloads.slow_decay, case, 60).finish()
 
 
+@cases("gdn128-fp16", "gdn", "kda", "mamba", interpret=())
+@pytest.mark.parametrize("scale", [1e-3, 16])
+def test_tiny_and_large_inputs(case, scale):
+    """Tiny keys meet the norm's epsilon, and low parts of tiny values would underflow in fp16."""
+    driver = Driver(case(), edit_tokens=lambda x, a, b: x.mul_(scale))
+    workloads.serve(driver, 8, prompt=40).finish()
+
+
 @cases(*RINGS, "gdn-doubled-fp32", interpret=())
 def test_a_long_run_does_not_drift(case):
     whole = case.device == "cuda"
