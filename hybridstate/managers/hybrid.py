@@ -129,12 +129,16 @@ class HybridCacheManager(RecurrentCacheManager):
     def _reserve_pages(self, plan: Plan) -> None:
         pages, rings, lengths = self._pages, plan.rings, self._requests.lengths
 
-        def counts() -> np.ndarray:
-            return -(-(lengths.upper(rings) + plan.widths) // pages.page_size)
+        def missing() -> np.ndarray:
+            return -(-(lengths.upper(rings) + plan.widths) // pages.page_size) - pages.held[rings]
 
-        if np.count_nonzero(counts() > pages.held[rings]):
-            self._find_pages(lambda: int((counts() - pages.held[rings]).clip(0).sum()), "the step")
-            pages.grow(rings, counts())
+        more = missing()
+        short = more > 0
+        if more[short].sum() > pages.num_empty:
+            self._find_pages(lambda: int(missing().clip(0).sum()), "the step")
+            more = missing()
+            short = more > 0
+        pages.grow(rings[short], more[short])
 
     def _commit_pages(self, step: Step) -> None:
         if step._launch.trees:

@@ -63,14 +63,13 @@ class PagePool:
         if change < 0:
             self._free += pages[self._users[pages] + self._keepers[pages] == 0][::-1].tolist()
 
-    def grow(self, rings: np.ndarray, counts: np.ndarray) -> None:
-        """Bring each ring up to its count, from empty pages of which there are enough."""
-        cells = _spans(rings, self.held[rings], counts)
-        if len(cells[0]):
-            pages = np.array(self._free[: -len(cells[0]) - 1 : -1])
-            del self._free[-len(pages) :]
-            self._assign(*cells, pages)
-            self.held[rings] = np.maximum(self.held[rings], counts)
+    def grow(self, rings: np.ndarray, more: np.ndarray) -> None:
+        """Give each ring this many more pages, from the empty ones, of which there are enough."""
+        if len(rings) and (count := int(more.sum())):
+            held, pages = self.held[rings], np.array(self._free[: -count - 1 : -1])
+            del self._free[-count:]
+            self._assign(*_spans(rings, held, held + more), pages)
+            self.held[rings] = held + more
 
     def shrink(self, rings: np.ndarray, counts: np.ndarray) -> None:
         """Bring each ring down to its count. No two of them may give up the same page."""
@@ -81,7 +80,7 @@ class PagePool:
         if self.names:
             rings, counts = np.array([ring]), np.array([self.pages_for(tokens)])
             self.shrink(rings, counts)
-            self.grow(rings, counts)
+            self.grow(rings, counts - self.held[rings])
 
     def num_copied(self, pages: np.ndarray, tokens: int) -> int:
         """The empty pages that `inherit` takes."""
@@ -98,7 +97,7 @@ class PagePool:
 
     def append_copies(self, ring: int, pages: np.ndarray) -> None:
         first = int(self.held[ring])
-        self.grow(np.array([ring]), np.array([first + len(pages)]))
+        self.grow(np.array([ring]), np.array([len(pages)]))
         for source, target in zip(pages.tolist(), self.of(ring)[first:].tolist(), strict=True):
             for name in self.names:
                 self.buffers[name][:, target].copy_(self.buffers[name][:, source])

@@ -48,5 +48,5 @@ def scatter(
     table: torch.Tensor, cells: Sequence[int] | np.ndarray, values: Sequence[int] | np.ndarray
 ) -> None:
     """Set these cells of an int32 table on the device, counted as if it were flat."""
-    index, new = upload(np.stack([cells, values]), table.device)
+    index, new = upload(np.array([cells, values]), table.device)
     table.view(-1).index_copy_(0, index, new.int())
