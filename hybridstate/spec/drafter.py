@@ -42,7 +42,7 @@ class Drafter:
     """Guesses what comes next. Override `draft`, and whichever hooks you need.
 
     A wrong guess costs only time: the worker verifies, accepts and promotes. The hooks together
-    see each committed token once, in order.
+    see each committed token once, in order, but for those of a reused prefix.
     """
 
     #: The most nodes in a row, the root included.
@@ -62,6 +62,12 @@ class Drafter:
 
     def after_accept(self, committed: Committed) -> None:
         """Each request's root and accepted drafts have been promoted."""
+
+    def preempt(self, requests: Sequence[Request]) -> None:
+        """Pages have run out, so these requests wait on the host until `resume` or `release`."""
+
+    def resume(self, requests: Sequence[Request]) -> None:
+        """These preempted requests are back."""
 
     def release(self, request: Request) -> None:
         """The request has ended, for whatever reason, perhaps before any other hook saw it."""

@@ -14,7 +14,7 @@ import torch
 
 from hybridstate.config import MAX_LENGTH, MAX_WIDTH, CacheConfig
 from hybridstate.errors import ConfigError, whole_number
-from hybridstate.managers import Extend, HybridCacheManager, Step, Verify
+from hybridstate.managers import Extend, HybridCacheManager, Offloaded, Step, Verify
 from hybridstate.spec.drafter import Committed, Draft, Drafter
 from hybridstate.spec.model import Model, MTPLayers
 from hybridstate.spec.request import Request
@@ -48,6 +48,7 @@ class _NeuralDrafter(Drafter):
         self.width = whole_number("width", width, 2, most)
         self._layers, self._stages = layers, stages
         self._slots: dict[Request, int] = {}
+        self._away: dict[Request, list[Offloaded]] = {}
 
     def attach(self, worker: SpecWorker) -> None:
         if self._slots:
@@ -56,7 +57,9 @@ class _NeuralDrafter(Drafter):
         if not target.num_pages:
             raise ConfigError("a drafter's cache is sized by the target's pages, and it has none")
         width = max(target.max_width, self._explored)
-        pages = target.num_pages + target.max_requests * -(-width // target.page_size)
+        # Beyond the target's, a request has its widest row, and the last page of a stored prefix.
+        spare = -(-width // target.page_size) + bool(target.num_checkpoints)
+        pages, interval = target.num_pages + target.max_requests * spare, target.checkpoint_interval
         config = replace(
             self._layers,
             max_requests=target.max_requests * self._stages,
@@ -66,27 +69,70 @@ class _NeuralDrafter(Drafter):
             page_size=target.page_size,
             max_length=min(target.max_length + width, MAX_LENGTH),
             num_pages=pages * self._stages,
+            num_checkpoints=target.num_checkpoints * self._stages,
+            checkpoint_interval=interval and max(interval, width),
         )
         self.cache = HybridCacheManager(config, worker.cache.device)
         self._runner = StepRunner(self.cache, graphs=worker.graphs)
         self._spare_slots = list(range(target.max_requests))
 
     def after_prompt(self, committed: Committed) -> None:
-        for request in committed.requests:
+        for request, tokens in zip(committed.requests, committed.tokens, strict=True):
             if request not in self._slots:
-                for stage in range(self._stages):
-                    self.cache.allocate((request, stage))
-                self._slots[request] = self._spare_slots.pop()
+                self._start(request, request.num_cached - len(tokens))
         self._absorb(committed, None)
+        for request in committed.requests:
+            if request.output:
+                self._remember(request)
 
     def after_accept(self, committed: Committed) -> None:
         self._absorb(committed, self.width)
 
+    def preempt(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if request in self._slots:
+                self._away[request] = self.cache.offload(self._ids(request))
+
+    def resume(self, requests: Sequence[Request]) -> None:
+        self.cache.restore([entry for request in requests for entry in self._away.pop(request, ())])
+
     def release(self, request: Request) -> None:
-        if request in self._slots:
-            self._spare_slots.append(self._slots.pop(request))
-            for stage in range(self._stages):
-                self.cache.free((request, stage))
+        if request not in self._slots:
+            return
+        self._spare_slots.append(self._slots.pop(request))
+        self._away.pop(request, None)
+        try:
+            if request.finish_reason in ("stop", "length"):
+                self._remember(request)
+        finally:
+            for name in filter(self.cache.__contains__, self._ids(request)):
+                self.cache.free(name)
+
+    def _ids(self, request: Request) -> list[tuple[Request, int]]:
+        return [(request, stage) for stage in range(self._stages)]
+
+    def _start(self, request: Request, reused: int) -> None:
+        """Take on a request whose first `reused` tokens the target did not run."""
+        self._slots[request] = self._spare_slots.pop()
+        most = self.cache.config.max_step_tokens
+        for stage in range(self._stages):
+            tokens, namespace = request.tokens(self._lag(stage), reused), (request.namespace, stage)
+            found = self.cache.allocate_from_prefix((request, stage), tokens, namespace=namespace)
+            for first in range(found, len(tokens), most):
+                self._catch_up(request, stage, tokens[first : first + most])
+
+    def _remember(self, request: Request) -> None:
+        for stage in range(self._stages) if self.cache.config.num_checkpoints else ():
+            tokens = request.tokens(self._lag(stage), request.num_cached)
+            self.cache.store_prefix((request, stage), tokens, namespace=(request.namespace, stage))
+
+    def _lag(self, stage: int) -> int:
+        """How many of a request's first tokens this stage leaves out."""
+        return 0
+
+    def _catch_up(self, request: Request, stage: int, tokens: list[int]) -> None:
+        """Take in tokens that the target had stored and this drafter had not."""
+        raise NotImplementedError
 
     def _absorb(self, committed: Committed, width: int | None) -> None:
         raise NotImplementedError
@@ -152,6 +198,9 @@ class DraftModelDrafter(_NeuralDrafter):
         inputs = {"tokens": upload(list(chain(*committed.tokens)), self.cache.device)}
         with self._runner.run(partial(self._forward, 1, 0), rows, width, {}, inputs):
             pass
+
+    def _catch_up(self, request: Request, stage: int, tokens: list[int]) -> None:
+        self._absorb(Committed([request], [tokens], None), None)
 
     def _forward(
         self, size: int, newest: int, step: Step, tokens: torch.Tensor, parents: object = None
@@ -228,9 +277,8 @@ class MTPDrafter(_NeuralDrafter):
             before = hidden.roll(1, 0)
             before[firsts] = self._carried[layer, slots]
             self._carried[layer, slots] = hidden[lasts]
-            # Layer i has nothing to go on for a request's first i + 1 tokens.
             counts = [
-                min(size, max(request.num_cached - layer - 1, 0))
+                min(size, max(request.num_cached - self._lag(layer), 0))
                 for request, size in zip(requests, sizes, strict=True)
             ]
             rows = [Extend((r, layer), n) for r, n in zip(requests, counts, strict=True) if n]
@@ -242,6 +290,19 @@ class MTPDrafter(_NeuralDrafter):
                 spans = (range(end - n, end) for end, n in zip(bounds[1:], counts, strict=True))
                 places = upload(list(chain(*spans)), device)
                 hidden[places] = self._extend(layer, rows, width, tokens[places], before[places])
+
+    def _start(self, request: Request, reused: int) -> None:
+        super()._start(request, reused)
+        self._carried[:, self._slots[request]] = 0
+
+    def _lag(self, stage: int) -> int:
+        return stage + 1  # before that, the layer has nothing to go on
+
+    def _catch_up(self, request: Request, stage: int, tokens: list[int]) -> None:
+        # The target's hidden states are gone, so these entries know only their tokens.
+        hidden = self._carried.new_zeros(len(tokens), self.layers.hidden_size)
+        rows = [Extend((request, stage), len(tokens))]
+        self._extend(stage, rows, None, upload(tokens, self.cache.device), hidden)
 
     def _extend(
         self,

@@ -1,5 +1,6 @@
 """One generation, and the counts of how generations went."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,6 +19,8 @@ class Request:
     #: Tokens that the cache holds: some of the prompt, or everything but the last of `output`.
     num_cached: int = 0
     finish_reason: FinishReason | None = None
+    #: Requests reuse each other's prefixes only within one namespace.
+    namespace: Hashable = None
 
     def __repr__(self) -> str:
         return f"Request({self.number})"
@@ -46,6 +49,10 @@ class Stats:
     decode_rows: int = 0
     drafted: int = 0
     accepted: int = 0
+    #: Prompt tokens that came from a stored prefix. They are not among `prompt_tokens`.
+    reused_tokens: int = 0
+    #: Times that a request went to host memory for want of pages.
+    preemptions: int = 0
 
     @property
     def acceptance_length(self) -> float:

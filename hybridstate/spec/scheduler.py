@@ -2,29 +2,38 @@
 
 from collections import deque
 
+from hybridstate.config import MAX_LENGTH
 from hybridstate.errors import CapacityError
-from hybridstate.managers import HybridCacheManager, RecurrentCacheManager
-from hybridstate.spec.request import Request
+from hybridstate.managers import HybridCacheManager, Offloaded, RecurrentCacheManager
+from hybridstate.spec.drafter import Drafter
+from hybridstate.spec.request import Request, Stats
+
+#: A request starts, or comes back, only if all could then grow by this many tokens.
+HEADROOM = 64
 
 
 class Scheduler:
-    """First come, first served. A request starts once the pages for its longest run are spare."""
+    """First come, first served. When pages run out, the youngest requests wait on the host.
 
-    def __init__(self, cache: RecurrentCacheManager, width: int) -> None:
-        self.cache = cache
-        self.width = width
+    Shared pages count once for each request, since a drafter's cache may not share them.
+    """
+
+    def __init__(self, cache: RecurrentCacheManager, width: int, drafter: Drafter | None) -> None:
+        self.cache, self.width, self._drafter = cache, width, drafter
         self.waiting: deque[Request] = deque()
-        #: Each running request and the pages promised to it.
+        #: Each running request, oldest first, and the pages that only its stored prefix holds.
         self.running: dict[Request, int] = {}
+        #: Youngest first. Nothing new starts while any is here.
+        self.preempted: dict[Request, Offloaded] = {}
         config = cache.config
         self._most_running = min(config.max_requests, config.max_step_tokens // width)
-        self._spare_pages = config.num_pages
+        self._paged = isinstance(cache, HybridCacheManager)
 
     def requests(self) -> list[Request]:
-        return [*self.running, *self.waiting]
+        return [*self.running, *self.preempted, *self.waiting]
 
     def add(self, request: Request) -> None:
-        config, pages = self.cache.config, self._pages(request)
+        config, pages = self.cache.config, self._pages(request, MAX_LENGTH)
         what = f"a prompt of {len(request.prompt):,} tokens and {request.max_new_tokens:,} new ones"
         if pages > config.num_pages:
             raise CapacityError(
@@ -38,17 +47,24 @@ class Scheduler:
         self.waiting.append(request)
 
     def remove(self, request: Request) -> None:
-        if request in self.running:
-            self._spare_pages += self.running.pop(request)
+        if self.running.pop(request, None) is not None:
             self.cache.free(request)
-        else:
+        elif self.preempted.pop(request, None) is None:
             self.waiting.remove(request)
 
-    def next_batch(self) -> tuple[list[Request], dict[Request, int]]:
+    def remember(self, request: Request) -> None:
+        """Offer what the cache holds of a running request to later ones."""
+        if self.cache.config.num_checkpoints:
+            tokens = request.tokens(0, request.num_cached)
+            self.cache.store_prefix(request, tokens, namespace=request.namespace)
+
+    def next_batch(self, stats: Stats) -> tuple[list[Request], dict[Request, int]]:
         """Every request that is decoding, and as many prompt tokens as fit beside them."""
-        while self.waiting and self._has_room(self.waiting[0]):
-            self._admit(self.waiting[0])
-            self.waiting.popleft()
+        if self.waiting and not self.preempted:
+            stats.reused_tokens += self._admit()
+        stats.preemptions += self._preempt()
+        if self.preempted:
+            self._resume()
         decoding = [request for request in self.running if request.output]
         budget = self.cache.config.max_step_tokens - len(decoding) * self.width
         chunks = {}
@@ -58,21 +74,69 @@ class Scheduler:
                 budget -= chunks[request]
         return decoding, chunks
 
-    def _has_room(self, request: Request) -> bool:
-        return len(self.running) < self._most_running and self._pages(request) <= self._spare_pages
+    def _preempt(self) -> int:
+        spare = self._spare_pages(0)
+        leaving = []
+        for request in reversed(self.running):
+            if spare >= 0:
+                break
+            leaving.append(request)
+            spare += self._pages(request, 0) + self.running[request]
+        if leaving:
+            for request, offloaded in zip(leaving, self.cache.offload(leaving), strict=True):
+                del self.running[request]
+                self.preempted[request] = offloaded
+            if self._drafter is not None:
+                self._drafter.preempt(leaving)
+        return len(leaving)
 
-    def _admit(self, request: Request) -> None:
-        self.cache.allocate(request)
-        self.running[request] = self._pages(request)
-        self._spare_pages -= self.running[request]
+    def _resume(self) -> None:
+        spare, returning = self._spare_pages(HEADROOM), []
+        for request in reversed(self.preempted):
+            spare -= self._pages(request, HEADROOM)
+            if spare < 0:
+                break
+            returning.append(request)
+        if returning:
+            self.cache.restore([self.preempted[request] for request in returning])
+            for request in returning:
+                del self.preempted[request]
+                self.running[request] = 0
+            if self._drafter is not None:
+                self._drafter.resume(returning)
+
+    def _admit(self) -> int:
+        """Start the waiting requests that fit. Returns how many of their tokens were stored."""
+        config, spare, reused = self.cache.config, self._spare_pages(HEADROOM), 0
+        while self.waiting and len(self.running) < self._most_running:
+            request = self.waiting[0]
+            spare -= self._pages(request, HEADROOM)
+            if spare < 0:
+                break
+            usable = len(request.prompt) - 1 if config.num_checkpoints else 0
+            request.num_cached = self.cache.allocate_from_prefix(
+                request, request.prompt[:usable], namespace=request.namespace
+            )
+            self.running[self.waiting.popleft()] = int(
+                self._paged and request.num_cached % config.page_size > 0
+            )
+            spare -= self.running[request]
+            reused += request.num_cached
+        return reused
+
+    def _spare_pages(self, growth: int) -> int:
+        if not self._paged:
+            return 0
+        held = sum(self._pages(request, growth) + kept for request, kept in self.running.items())
+        return self.cache.config.num_pages - held
 
     def _reach(self, request: Request) -> int:
         return reach(len(request.prompt), request.max_new_tokens, self.width)
 
-    def _pages(self, request: Request) -> int:
-        if not isinstance(self.cache, HybridCacheManager):
-            return 0
-        return -(-self._reach(request) // self.cache.config.page_size)
+    def _pages(self, request: Request, growth: int) -> int:
+        """For the request's prompt, its next row, and `growth` more tokens if it may have them."""
+        tokens = max(len(request.prompt), request.num_cached) + self.width + growth
+        return -(-min(tokens, self._reach(request)) // self.cache.config.page_size) * self._paged
 
 
 def reach(prompt_tokens: int, max_new_tokens: int, width: int) -> int:

@@ -1,6 +1,6 @@
 """The loop that owns the order draft, verify, accept, promote."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import accumulate
@@ -11,6 +11,7 @@ import torch
 from hybridstate.config import MAX_LENGTH, MAX_WIDTH
 from hybridstate.errors import ConfigError, StepError, whole_number
 from hybridstate.managers import Extend, RecurrentCacheManager, Step, Verify
+from hybridstate.pools.prefixes import check_namespace
 from hybridstate.spec.accept import accept_greedy, accept_sampled, token_ids
 from hybridstate.spec.batch import DecodeBatch, Grid, decode_batch
 from hybridstate.spec.drafter import Committed, Drafter
@@ -74,7 +75,7 @@ class SpecWorker:
         if seed is not None:
             seed = whole_number("seed", seed, 0, 2**63 - 1)
             self._generator = torch.Generator(cache.device).manual_seed(seed)
-        self._scheduler = Scheduler(cache, width)
+        self._scheduler = Scheduler(cache, width, drafter)
         self._runner = StepRunner(cache, graphs=graphs)
         self._submitted = 0
         self._stepping = False
@@ -83,20 +84,26 @@ class SpecWorker:
 
     @property
     def idle(self) -> bool:
-        return not (self._scheduler.waiting or self._scheduler.running)
+        return not (self._scheduler.waiting or self._scheduler.running or self._scheduler.preempted)
 
     @property
     def graphs(self) -> bool:
         """Whether CUDA graphs are in use. It turns False if the model cannot be captured."""
         return self._runner.graphs
 
-    def submit(self, prompt: Sequence[int], max_new_tokens: int) -> Request:
-        """Queue a request. Its `output` grows as the worker steps."""
+    def submit(
+        self, prompt: Sequence[int], max_new_tokens: int, *, namespace: Hashable = None
+    ) -> Request:
+        """Queue a request. Its `output` grows as the worker steps.
+
+        If the cache has checkpoints, it reuses what earlier requests of its `namespace` computed.
+        """
+        check_namespace(namespace)
         tokens = token_ids("a prompt", prompt, self.model.vocab_size)
         if not tokens:
             raise StepError("a prompt is empty; give it at least one token")
         limit = whole_number("max_new_tokens", max_new_tokens, 0, MAX_LENGTH, StepError)
-        request = Request(self._submitted, tokens, limit)
+        request = Request(self._submitted, tokens, limit, namespace=namespace)
         if limit:
             self._scheduler.add(request)
         else:
@@ -143,7 +150,7 @@ class SpecWorker:
             self.step()
 
     def _advance(self) -> dict[Request, list[int]]:
-        decoding, chunks = self._scheduler.next_batch()
+        decoding, chunks = self._scheduler.next_batch(self.stats)
         batch = self._draft(decoding)
         runs, hidden = self._verify(decoding, batch, chunks)
 
@@ -164,6 +171,8 @@ class SpecWorker:
 
         news = {request: run.new_tokens for request, run in runs.items() if run.new_tokens}
         for request, tokens in news.items():
+            if request in chunks or tokens[-1] in self._stop_tokens or not request.remaining:
+                self._scheduler.remember(request)
             if tokens[-1] in self._stop_tokens:
                 self._finish([request], "stop")
             elif not request.remaining:

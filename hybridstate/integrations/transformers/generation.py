@@ -1,6 +1,6 @@
 """`generate` and its relatives."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ from hybridstate.config import MAX_LENGTH, MAX_REQUESTS, CacheConfig
 from hybridstate.errors import ConfigError, StepError, whole_number
 from hybridstate.integrations.transformers.model import CachedModel
 from hybridstate.managers import HybridCacheManager
-from hybridstate.spec import Drafter, Sampling, SpecWorker, Stats
+from hybridstate.spec import Drafter, Request, Sampling, SpecWorker, Stats
 from hybridstate.spec.accept import token_ids
 from hybridstate.spec.scheduler import reach
 from hybridstate.spec.worker import drafter_width
@@ -59,20 +59,30 @@ def stream(
     drafter: Drafter | None = None,
     *,
     stats: Stats | None = None,
+    worker: SpecWorker | None = None,
+    namespace: Hashable = None,
     **options: Any,
 ) -> Iterator[tuple[int, list[int]]]:
-    """A prompt's index and its newest tokens, as they come. `options` are `make_worker`'s."""
+    """A prompt's index and its newest tokens, as they come. `options` are `make_worker`'s.
+
+    An idle `worker` from `make_worker` replaces them and `drafter`, and keeps its stored prefixes.
+    """
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     if not isinstance(prompts, Sequence) or isinstance(prompts, str):
         raise StepError("prompts must be a list of lists of token ids; tokenize text first")
     prompts = [token_ids("a prompt", prompt) for prompt in prompts]
     limit = whole_number("max_new_tokens", max_new_tokens, 0, MAX_LENGTH, StepError)
-    worker = make_worker(model, drafter, **_sized(prompts, limit, drafter_width(drafter), options))
-    if stats is not None:
-        worker.stats = stats
-    for prompt in prompts:
-        worker.submit(prompt, limit)
-    return _numbered(worker)
+    if worker is None:
+        options = _sized(prompts, limit, drafter_width(drafter), options)
+        worker = make_worker(model, drafter, **options)
+    else:
+        _check_worker(worker, model, drafter, options)
+    try:
+        numbers = {worker.submit(p, limit, namespace=namespace): n for n, p in enumerate(prompts)}
+    except BaseException:
+        worker.cancel()
+        raise
+    return _numbered(worker, numbers, stats)
 
 
 def generate(
@@ -92,11 +102,26 @@ def generate(
     return outputs
 
 
-def _numbered(worker: SpecWorker) -> Iterator[tuple[int, list[int]]]:
+def _check_worker(
+    worker: SpecWorker, model: Any, drafter: Drafter | None, options: dict[str, Any]
+) -> None:
+    if not isinstance(worker, SpecWorker) or getattr(worker.model, "source", None) is not model:
+        raise ConfigError("worker must come from make_worker, for this same model")
+    if options or drafter not in (None, worker.drafter):
+        raise ConfigError("a worker has its own drafter and options; give them to make_worker")
+    if not worker.idle:
+        raise StepError("the worker has unfinished requests; run or cancel them first")
+
+
+def _numbered(
+    worker: SpecWorker, numbers: dict[Request, int], stats: Stats | None
+) -> Iterator[tuple[int, list[int]]]:
+    own, worker.stats = worker.stats, stats or worker.stats
     try:
         for request, tokens in worker.stream():
-            yield request.number, tokens
+            yield numbers[request], tokens
     finally:
+        worker.stats = own
         worker.cancel()
 
 
