@@ -7,6 +7,7 @@ from hybridstate.errors import (
     HybridStateError,
     StateFileError,
     StepError,
+    TransferError,
 )
 from hybridstate.managers import (
     Extend,
@@ -42,5 +43,6 @@ __all__ = [
     "StateFileError",
     "Step",
     "StepError",
+    "TransferError",
     "Verify",
 ]

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 from hybridstate.config import CacheConfig
-from hybridstate.errors import ConfigError, HybridStateError, StepError, whole_number
+from hybridstate.errors import ConfigError, HybridStateError, StepError, TransferError, whole_number
 from hybridstate.parallel import conv_channels, head_range, kv_head_range
 from hybridstate.state import RequestState, origin_of, require_fit, shapes_of, tensors_of
 from hybridstate.state_file import DTYPES
 
-__all__ = ["TransferError", "transfer_state"]
+__all__ = ["transfer_state"]
 
 Tensor = torch.Tensor
 #: Changes whenever the messages do, so that ranks on different releases refuse each other.
@@ -29,10 +29,6 @@ MAX_TIMEOUT = 86_400
 _HEAD_DIMS = {"conv": 1, "ssm": 1, "keys": 2, "values": 2}
 _DTYPES = tuple(DTYPES.values())
 _ABSENT = -1
-
-
-class TransferError(HybridStateError):
-    """Another rank disagreed, failed or did not answer in time. The senders' states are intact."""
 
 
 class _Offer(NamedTuple):

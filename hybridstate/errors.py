@@ -23,6 +23,10 @@ class StateFileError(HybridStateError):
     """A file is not a whole, unaltered request state that this release can read."""
 
 
+class TransferError(HybridStateError):
+    """Another rank disagreed, failed or did not answer in time. The senders' states are intact."""
+
+
 def whole_number(
     name: str, value: object, low: int, high: int, error: type[HybridStateError] = ConfigError
 ) -> int:

@@ -27,8 +27,9 @@ from hybridstate import (
     KimiDelta,
     Mamba2,
     RequestState,
+    TransferError,
 )
-from hybridstate.distributed import TransferError, transfer_state
+from hybridstate.distributed import transfer_state
 from hybridstate.parallel import join_outputs, join_states, slice_state
 from hybridstate.state import origin_of, shapes_of
 from hybridstate.testing import relative_error
