@@ -11,6 +11,7 @@ import os
 import platform
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +41,7 @@ LONG_RUNS = ("gdn128-bf16", "gdn128-fp32", "mamba128-bf16", "kda128-bf16")
 
 def measure(name: str, workload: str, size: int) -> dict[str, object]:
     torch.set_num_threads(1)  # the oracle's tensors are small, and each run has its own process
-    config = CONFIGS[name]
+    config = replace(CONFIGS[name], layers=[0])
     cache = RecurrentCacheManager(config)
     result = {"config": name, "workload": workload}
     try:

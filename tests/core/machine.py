@@ -257,7 +257,7 @@ def run_share(number):
     torch.set_num_threads(1)
     case = Case(list(COMMON)[number // 2 % len(COMMON)], "triton" if ON_GPU else "torch")
     share = -(-int(os.environ.get("HYBRIDSTATE_OPERATIONS", 10_000)) // PROCESSES)
-    return run(case, number % 2 == 1, share, first_seed=number * 10**6, steps=250)
+    return run(case, number % 2 == 1, share, first_seed=number * 10**6, steps=min(250, share))
 
 
 if __name__ == "__main__":
