@@ -14,7 +14,7 @@ ROW_FIELDS = 16
 #: Rows of a state that share one `folded` cursor.
 CURSOR_ROWS = 16
 #: Numbers that the prompt kernel keeps per token and head, beside its two matrices.
-PROMPT_SCALARS = 5
+PROMPT_SCALARS = 4
 #: Steps that the host may be ahead of the device. The device's reports are this old when read.
 REPORT_LAG = 3
 

@@ -91,6 +91,22 @@ def dot(a: tl.tuple, b: tl.tuple, total: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
+def both(scalar: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`scalar & mask`, which the interpreter would otherwise not take for a mask."""
+    return (scalar & mask) != 0 if INTERPRETED else scalar & mask
+
+
+@triton.jit
+def wrapped(position: tl.tensor, offset: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    """`(position + offset) % LENGTH` for offsets within a lap of zero, dividing only once."""
+    if LENGTH & LENGTH - 1 == 0:
+        return (position + offset) & LENGTH - 1
+    else:
+        entry = (position.to(tl.uint32) % LENGTH).to(tl.int32) + offset
+        return tl.where(entry < 0, entry + LENGTH, tl.where(entry >= LENGTH, entry - LENGTH, entry))
+
+
+@triton.jit
 def is_finite(x: tl.tensor) -> tl.tensor:
     return tl.abs(x) < 3e38  # what is larger could round to infinity in bf16
 

@@ -9,11 +9,11 @@ import triton.language as tl
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu import tuning
-from hybridstate.kernels.gpu.arithmetic import narrow, silu, top_bit, widen
+from hybridstate.kernels.gpu.arithmetic import both, narrow, silu, widen, wrapped
 from hybridstate.kernels.gpu.launch import Marks, Pool, await_previous, kernel, launch, prepared
 from hybridstate.kernels.gpu.table import (
     Row,
-    ancestors,
+    parent_of,
     checkpoint_at,
     checkpoint_range,
     find_row,
@@ -36,11 +36,11 @@ class Operands(NamedTuple):
 
 @triton.jit
 def ring_inputs(
-    conv_ring: View, layer: tl.tensor, ring: tl.tensor, position: tl.tensor, channel: tl.tensor, C: tl.constexpr
+    conv_ring: View, layer: tl.tensor, ring: tl.tensor, position: tl.tensor, offset: tl.tensor, channel: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Pointers to the inputs at `position`, which may be as low as `-taps`."""
-    entry = (position + C.taps + C.width).to(tl.uint32) % (C.taps + C.width)
-    return block(conv_ring, layer, ring, C.dtype, C.aligned) + entry.to(tl.int32) * C.conv_dim + channel
+    """Pointers to the inputs `offset` tokens from `position`."""
+    entry = wrapped(position, offset, C.taps + C.width)
+    return block(conv_ring, layer, ring, C.dtype, C.aligned) + entry * C.conv_dim + channel
 
 
 @triton.jit
@@ -50,8 +50,8 @@ def _input(
 ) -> tl.tensor:
     """The input of a row's `token`. Negative ones came before the row, and are in the ring."""
     new = element(x, row.first + token, 0, channel, C.dtype, ALIGNED)
-    old = ring_inputs(conv_ring, layer, row.ring, row.position + token, channel, C)
-    return tl.load(tl.where(token >= 0, new, old), (token < row.width) & (channel < C.conv_dim), 0.0)
+    old = ring_inputs(conv_ring, layer, row.ring, row.position, token, channel, C)
+    return tl.load(tl.where(token >= 0, new, old), both(token < row.width, channel < C.conv_dim), 0.0)
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def _convolve(
     earlier, handed_down = inputs[: C.taps], ()
     for node in tl.static_range(len(inputs) - C.taps):
         if TREE:
-            parent = top_bit(ancestors(row.fields, node, True) & (1 << node) - 1)
+            parent = parent_of(row.fields, node)
             for other in tl.static_range(node - 1):
                 chosen = ()
                 for tap in tl.static_range(len(earlier)):
@@ -86,7 +86,7 @@ def _convolve(
         for tap in tl.static_range(C.taps + 1):
             total = tl.fma(widen(window[tap]), weights[tap], total)
         target = element(out, row.first + first + node, 0, channel, C.dtype, ALIGNED)
-        tl.store(target, narrow(silu(total), C.dtype), (first + node < row.width) & (channel < C.conv_dim))
+        tl.store(target, narrow(silu(total), C.dtype), both(first + node < row.width, channel < C.conv_dim))
         earlier = window[1:]
         handed_down += (earlier,)
 
@@ -107,8 +107,8 @@ def _convolve_windows(
         for node in tl.static_range(0 - C.taps, WIDTH):  # every load first, or each waits its turn
             inputs += (_input(conv_ring, layer, row, operands.x, node, channel, C, ALIGNED),)
         for node in tl.static_range(WIDTH):
-            target = ring_inputs(conv_ring, layer, row.ring, row.position + node, channel, C)
-            tl.store(target, inputs[C.taps + node], (node < row.width) & (channel < C.conv_dim))
+            target = ring_inputs(conv_ring, layer, row.ring, row.position, node, channel, C)
+            tl.store(target, inputs[C.taps + node], both(node < row.width, channel < C.conv_dim))
         if shape == table.TREE:
             _convolve(inputs, weights, row, operands.out, 0, channel, True, C, ALIGNED)
         else:
@@ -135,7 +135,7 @@ def _convolve_prompts(
             inputs = earlier
             for ahead in tl.static_range(8):
                 at = element(operands.x, row.first + token + ahead, 0, channel, C.dtype, ALIGNED)
-                inputs += (tl.load(at, (token + ahead < end) & inside, 0.0),)
+                inputs += (tl.load(at, both(token + ahead < end, inside), 0.0),)
             _convolve(inputs, weights, row, operands.out, token, channel, False, C, ALIGNED)
             earlier = inputs[8:]
 
@@ -151,7 +151,7 @@ def _convolve_prompts(
             tl.debug_barrier()
             for last in range(tl.maximum(row.width - C.taps, 0), row.width):
                 tail = _input(pool.conv_ring, layer, row, operands.x, last, channel, C, ALIGNED)
-                tl.store(ring_inputs(pool.conv_ring, layer, row.ring, row.position + last, channel, C), tail, inside)
+                tl.store(ring_inputs(pool.conv_ring, layer, row.ring, row.position + last, 0, channel, C), tail, inside)
 
 
 def convolve(

@@ -9,7 +9,7 @@ from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu.arithmetic import count_bits
 from hybridstate.kernels.gpu.launch import kernel, launch, prepared
 from hybridstate.kernels.gpu.table import ancestors, row_fields
-from hybridstate.kernels.gpu.views import MARK, View, load_index, number, start, view
+from hybridstate.kernels.gpu.views import ABSENT, View, load_index, number, start, view
 from hybridstate.kernels.rows import Accepted, Rows
 
 BLOCK = tl.constexpr(256)
@@ -122,7 +122,7 @@ def _accept(
     committed, owed = _cursors(cursors, ring)
     entry = tl.where(first_row < 0, tl.load(at + table.VERIFIES_BEFORE, live, 0), numbers - first_row)
     listed = live & (entry >= 0) & (entry < given)
-    has_counts, has_leaves = counts.address != MARK, leaves.address != MARK
+    has_counts, has_leaves = counts.address != ABSENT, leaves.address != ABSENT
     accepted = load_index(counts, entry, 0, listed)
     leaf = tl.where(has_leaves, load_index(leaves, entry, 0, listed), accepted - 1)
     shape = tl.load(at + table.SHAPE, live, table.CHAIN)
@@ -136,7 +136,7 @@ def _accept(
     faults |= tl.where((shape == table.TREE) & (has_leaves == 0), table.TREE_BY_COUNTS, 0)
     faults |= tl.where(tl.load(owed, live, 0) & table.OWES_RUN != 0, table.NOT_RUN, 0)
     misplaced = load_index(slots, entry, 0, listed) != tl.load(at + table.SLOT, live, 0)
-    faults |= tl.where((slots.address != MARK) & misplaced, table.WRONG_SLOT, 0)
+    faults |= tl.where((slots.address != ABSENT) & misplaced, table.WRONG_SLOT, 0)
     faults = tl.where(live, faults, tl.where(spent, table.SECOND_PROMOTE, 0))
     _flag(cursors, ring, faults)
 

@@ -14,6 +14,7 @@ from hybridstate.kernels.gpu.arithmetic import (
     split,
     state_decay,
     widen,
+    wrapped,
 )
 from hybridstate.kernels.gpu.launch import Pool
 from hybridstate.kernels.gpu.mixer import load_keys
@@ -59,13 +60,13 @@ def _tile(state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr
 @triton.jit
 def load_tile(state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     at, inside = _tile(state, lane, TILE, C)
-    return tl.load(at, inside, 0.0)
+    return tl.load(at, inside, 0.0, eviction_policy=C.evict)
 
 
 @triton.jit
 def store_tile(state: tl.tensor, lane: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> None:
     at, inside = _tile(state, lane, tile.shape[0], C)
-    tl.store(at, tile, inside)
+    tl.store(at, tile, inside, eviction_policy=C.evict)
 
 
 @triton.jit
@@ -97,26 +98,26 @@ def head_ring(pool: Pool, layer: tl.tensor, ring: tl.tensor, head: tl.tensor, C:
 
 
 @triton.jit
-def _entry(position: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
-    return (position.to(tl.uint32) % LENGTH).to(tl.int32)
+def d_entries(
+    ring: Ring, position: tl.tensor, offset: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """Pointers `[TILE, entries]`, for a row of offsets from `position`."""
+    return ring.d + lane + (wrapped(position, offset, C.history) * C.V + tl.arange(0, TILE)[:, None])
 
 
 @triton.jit
-def d_entries(ring: Ring, position: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """Pointers `[TILE, entries]`, for a row of positions."""
-    return ring.d + lane + (_entry(position, C.history) * C.V + tl.arange(0, TILE)[:, None])
-
-
-@triton.jit
-def k_entries(ring: Ring, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def k_entries(ring: Ring, position: tl.tensor, offset: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Pointers `[entries, BK]`, for a column of offsets."""
     # Sibling programs share k and g, so a new window must not land on what one has yet to fold.
-    return ring.k + (_entry(position, C.history + C.width) * C.K + tl.arange(0, C.BK)[None, :])
+    entry = wrapped(position, offset, C.history + C.width)
+    return ring.k + (entry * C.K + tl.arange(0, C.BK)[None, :])
 
 
 @triton.jit
-def g_entries(ring: Ring, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def g_entries(ring: Ring, position: tl.tensor, offset: tl.tensor, C: tl.constexpr) -> tl.tensor:
     G: tl.constexpr = C.K if C.channel_decay else 1
-    return ring.g + (_entry(position, C.history + C.width) * G + tl.arange(0, C.BG)[None, :])
+    entry = wrapped(position, offset, C.history + C.width)
+    return ring.g + (entry * G + tl.arange(0, C.BG)[None, :])
 
 
 @triton.jit
@@ -148,17 +149,18 @@ def to_fold(keys: tl.tensor, g: tl.tensor, C: tl.constexpr) -> Tokens:
     token = tl.arange(0, g.shape[0])
     to_end = tl.exp(sum_decays(token[None, :] > token[:, None], g, C))
     if C.channel_decay:
-        return Tokens(split(widen(keys) * to_end, C.fine_parts), 1.0, state_decay(tl.sum(g, 0, keep_dims=True)))
+        return Tokens(split(widen(keys) * to_end, C.parts), 1.0, state_decay(tl.sum(g, 0, keep_dims=True)))
     else:
         return Tokens(split(keys, 3), tl.trans(to_end), state_decay(tl.sum(g)))
 
 
 @triton.jit
-def load_history(ring: Ring, folded: tl.tensor, length: tl.tensor, C: tl.constexpr) -> Tokens:
+def load_history(ring: Ring, folded: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The keys and `g` of the tokens that are not folded yet."""
     entry = tl.arange(0, C.BH)[:, None]
     live = entry < length
-    g = tl.load(g_entries(ring, folded + entry, C), live & (tl.arange(0, C.BG)[None, :] < C.K), 0.0)
-    return to_fold(load_keys(k_entries(ring, folded + entry, C), live, C), g, C)
+    g = tl.load(g_entries(ring, folded, entry, C), live & (tl.arange(0, C.BG)[None, :] < C.K), 0.0)
+    return load_keys(k_entries(ring, folded, entry, C), live, C), g
 
 
 @triton.jit
@@ -167,7 +169,7 @@ def load_history_d(
 ) -> tl.tensor:
     entry = tl.arange(0, C.BH)[None, :]
     live = (entry < length) & tile_lanes(lane, TILE, C)[1]
-    return tl.load(d_entries(ring, folded + entry, lane, TILE, C), live, 0.0)
+    return tl.load(d_entries(ring, folded, entry, lane, TILE, C), live, 0.0)
 
 
 @triton.jit

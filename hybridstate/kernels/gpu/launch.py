@@ -40,6 +40,7 @@ class Shape:
     BG: int
     BT: int
     BH: int
+    BW: int
     # The mixer.
     delta_rule: bool
     channel_decay: bool
@@ -58,6 +59,7 @@ class Shape:
     fraction_bits: int
     least_step: float
     snapshots: bool
+    evict: str
     aligned: bool  # the buffers are
     overlap: bool  # the GPU can start a kernel before the last one ends
 
@@ -79,7 +81,8 @@ class Marks(NamedTuple):
     """Where checkpoints at multiples of an interval go. An interval of 0 means none."""
 
     slots: View
-    sizes: View
+    interval: Any  # these two are sent as a view's numbers are
+    per_ring: Any
 
 
 class Prepared(NamedTuple):
@@ -96,12 +99,12 @@ def prepared(buffers: Buffers) -> Prepared:
         config, faults = buffers.config, buffers["faults"]
         pool = Pool(*(view(buffers[name]) if name in buffers else NOTHING for name in Pool._fields))
         slots = buffers["checkpoint_slots"]
-        sizes = View(*(n + 4 * size for n, size in zip(NOTHING, (0, config.checkpoint_interval or 0, slots.shape[1], 0), strict=True)))
+        sizes = 16 * (config.checkpoint_interval or 0), 16 * slots.shape[1]
         cursors = view(buffers["committed"]), view(buffers["owed"]), view(faults), view(faults[-1:])
         on_gpu = buffers.device.type == "cuda"
         processors = torch.cuda.get_device_properties(buffers.device).multi_processor_count if on_gpu else 1
         shape: Any = _shape(buffers) if config.mixer is not None else None
-        buffers._prepared = Prepared(shape, pool, Marks(view(slots), sizes), cursors, processors)
+        buffers._prepared = Prepared(shape, pool, Marks(view(slots), *sizes), cursors, processors)
     return buffers._prepared
 
 
@@ -125,6 +128,7 @@ def _shape(buffers: Buffers) -> Shape:
         BK=power(mixer.key_dim),
         BG=power(mixer.decay_dim),
         BT=max(8, power(config.max_width)),
+        BW=power(config.max_width),
         BH=max(16, power(config.history)),
         delta_rule=mixer.delta_rule,
         channel_decay=mixer.channel_decay,
@@ -144,6 +148,7 @@ def _shape(buffers: Buffers) -> Shape:
         snapshots=config.rollback == "snapshot",
         aligned=aligned(*(buffers[name] for name in lines if name in buffers)),
         overlap=_can_overlap(),
+        evict=__import__('hybridstate.kernels.gpu.tuning',fromlist=['x']).OVERRIDE.get('evict',''),
     )
 
 

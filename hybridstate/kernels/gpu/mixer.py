@@ -39,7 +39,9 @@ def key_lines(
     source: View, token: tl.tensor, head: tl.tensor, C: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
     """Pointers `[tokens, BK]` to the q or k that value head `head` uses; `token` is a column."""
-    return element(source, token, head // (C.HV // C.H), tl.arange(0, C.BK)[None, :], C.dtype, ALIGNED)
+    # The per-channel walk sums in an order that follows the layout of these loads, so it has one.
+    VECTORS: tl.constexpr = ALIGNED and not C.channel_decay
+    return element(source, token, head // (C.HV // C.H), tl.arange(0, C.BK)[None, :], C.dtype, VECTORS)
 
 
 @triton.jit

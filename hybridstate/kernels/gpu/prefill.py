@@ -46,7 +46,7 @@ from hybridstate.mixers import MixerWeights
 
 # The workspace's matrices, then its numbers per token.
 MIX, SOLUTION = tl.constexpr(0), tl.constexpr(1)
-WRITE, FROM_KEYS, FROM_QUERIES, TO_END, TOTAL = map(tl.constexpr, range(memory.PROMPT_SCALARS))
+FROM_KEYS, FROM_QUERIES, TO_END, TOTAL = map(tl.constexpr, range(memory.PROMPT_SCALARS))
 
 
 class Workspace(NamedTuple):
@@ -101,26 +101,31 @@ def _solve_chunks(
         queries = load_keys(key_lines(inputs.q, token, head, C, ALIGNED), exists, C)
         k, q = split(keys, 3), split(queries, 3)
         g, dt = load_decay(inputs, token, head, exists, C)
-        strength, _ = load_strength(inputs, token, head, exists, dt, C)
+        strength, skip = load_strength(inputs, token, head, exists, dt, C)
         if C.channel_decay:
             masks, from_start = (2 << target) - 1, 1.0
-            to_keys, _decayed = couple_by_channel(keys, masks, inputs, first, length, head, C)
-            to_queries, _decayed = couple_by_channel(queries, masks, inputs, first, length, head, C)
+            to_keys, _decayed = couple_by_channel(keys, masks, keys, g, length)
+            to_queries, _decayed = couple_by_channel(queries, masks, keys, g, length)
         else:
             between, from_start = decay_between(g, source <= target)
             to_keys, to_queries = dot(k, transposed(k)) * between, dot(q, transposed(k)) * between
             to_end = tl.sum(tl.where(target == C.chunk - 1, between, 0.0), 0, keep_dims=True)
+            if not C.delta_rule:
+                to_end *= tl.trans(strength)
             tl.store(_scalars(work, head, TO_END, first + source), to_end, source < length)
             tl.store(_scalars(work, head, TOTAL, first), state_decay(tl.sum(g)))
-        write, erase = key_factors(strength, squared_norms(k), C)
         gain = query_gain(squared_norms(q), C)
-        tl.store(_scalars(work, head, WRITE, token), write, exists)
         tl.store(_scalars(work, head, FROM_QUERIES, token), gain * from_start, exists)
-        _store_matrix(work, head, MIX, token, exists, tl.where(source <= target, to_queries * gain, 0.0), C)
+        mix = tl.where(source <= target, to_queries * gain, 0.0)
         if C.delta_rule:
-            tl.store(_scalars(work, head, FROM_KEYS, token), -erase * from_start, exists)
+            write, erase = key_factors(strength, squared_norms(k), C)
+            norm = key_factors(1.0, squared_norms(k), C)[0]
+            tl.store(_scalars(work, head, FROM_KEYS, token), -norm * from_start, exists)
             solution = substitute(tl.where(source < target, to_keys * -erase, 0.0), C.chunk, C)
-            _store_matrix(work, head, SOLUTION, token, exists, solution, C)
+            _store_matrix(work, head, SOLUTION, token, exists, solution * tl.trans(write), C)
+        else:  # `d` is only `v` scaled, so the scan is handed `v` and the scale goes here
+            mix = mix * tl.trans(strength) + tl.where(source == target, skip, 0.0)
+        _store_matrix(work, head, MIX, token, exists, mix, C)
 
 
 @kernel
@@ -141,16 +146,16 @@ def _scan_chunks(
             ring = head_ring(pool, layer, row.ring, head, C)
             folded = load_folded(ring, lane)
             pending = load_history_d(ring, folded, row.position - folded, lane, T.tile, C)
-            state = fold_tile(state, pending, load_history(ring, folded, row.position - folded, C), C)
+            old_keys, old_g = load_history(ring, folded, row.position - folded, C)
+            state = fold_tile(state, pending, to_fold(old_keys, old_g, C), C)
             store_folded(ring, lane, lane + T.tile, row.position + row.width, C)
-        _, skip = load_strength(inputs, row.first, head, True, 0.0, C)
 
         for done in tl.range(0, row.width, C.chunk, num_stages=T.stages):
             first, length = row.first + done, row.width - done
             token, exists, tokens, kept = first + line, line < length, first + column, column < length
             keys = load_keys(key_lines(inputs.k, token, head, C, ALIGNED), exists, C)
             queries = load_keys(key_lines(inputs.q, token, head, C, ALIGNED), exists, C)
-            v = widen(tl.load(element(inputs.v, tokens, head, lanes, C.dtype, ALIGNED), kept & inside, 0.0))
+            d = tl.load(element(inputs.v, tokens, head, lanes, C.dtype, ALIGNED), kept & inside, 0.0)
             if C.channel_decay:
                 g, _ = load_decay(inputs, token, head, exists, C)
                 from_start, folding = tl.exp(sum_decays(column <= line, g, C)), to_fold(keys, g, C)
@@ -161,13 +166,12 @@ def _scan_chunks(
                 folding = Tokens(k, to_end, tl.load(_scalars(work, head, TOTAL, first)))
 
             before = split(state, C.parts)
-            d = v * tl.load(_scalars(work, head, WRITE, tokens), kept, 0.0)
-            result = dot(before, transposed(q)) * tl.load(_scalars(work, head, FROM_QUERIES, tokens), kept, 0.0)
+            result = dot(before, transposed(q))
             if C.delta_rule:
-                d += dot(before, transposed(k)) * tl.load(_scalars(work, head, FROM_KEYS, tokens), kept, 0.0)
-                d = dot(split(d, C.parts), _load_matrix(work, head, SOLUTION, token, exists, C.fine_parts, C))
-            else:
-                result += skip * v
+                held = dot(before, transposed(k)) * tl.load(_scalars(work, head, FROM_KEYS, tokens), kept, 0.0)
+                solution = _load_matrix(work, head, SOLUTION, token, exists, C.fine_parts, C)
+                d = dot(split(held, C.parts), solution, dot(split(d, 3), solution))
+            result *= tl.load(_scalars(work, head, FROM_QUERIES, tokens), kept, 0.0)
             result = dot(split(d, C.parts), _load_matrix(work, head, MIX, token, exists, C.parts, C), result)
 
             if CHECKPOINTS:
@@ -177,8 +181,9 @@ def _scan_chunks(
                 for mark in range(first_mark, last_mark):
                     position, slot = checkpoint_at(marks, row, mark, after, until)
                     if slot >= 0:
-                        early_g, _dt = load_decay(inputs, token, head, line < position - after, C)
-                        early_d = tl.where(column < position - after, d, 0.0)
+                        early_g, dt = load_decay(inputs, token, head, line < position - after, C)
+                        early_d = widen(d) if C.delta_rule else widen(d) * tl.trans(dt)
+                        early_d = tl.where(column < position - after, early_d, 0.0)
                         early = fold_tile(state, early_d, to_fold(keys, early_g, C), C)
                         early_tile = round_tile(early, layer, head, lane, position, C)
                         store_tile(head_state(pool.ssm, layer, slot, head, C), lane, early_tile, C)
@@ -192,7 +197,7 @@ def prefill(buffers: Buffers, layer: int, rows: Rows, weights: MixerWeights, inp
     C, pool, marks, *_ = prepared(buffers)
     views, where = input_views(inputs, weights), (view(rows.table), rows.table.shape[0])
     work = Workspace(view(buffers["prompt_matrices"]), view(buffers["prompt_scalars"]))
-    is_aligned = not C.channel_decay and aligned(*inputs[:3], out)  # as in `verify`
+    is_aligned = aligned(*inputs[:3], out)
     chunks, T = rows.num_tokens // C.chunk + rows.num_prompts, tuning.scan(C)
     launch(
         buffers, _solve_chunks, (chunks * C.HV,), *where, views, work,

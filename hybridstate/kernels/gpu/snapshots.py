@@ -5,7 +5,7 @@ import triton.language as tl
 
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
-from hybridstate.kernels.gpu.arithmetic import count_bits, narrow, state_decay, top_bit, widen
+from hybridstate.kernels.gpu.arithmetic import count_bits, narrow, state_decay, widen
 from hybridstate.kernels.gpu.history import head_state, load_tile, round_tile, store_tile, tile_lanes
 from hybridstate.kernels.gpu.launch import Pool, await_previous, kernel, launch, prepared
 from hybridstate.kernels.gpu.mixer import (
@@ -17,7 +17,7 @@ from hybridstate.kernels.gpu.mixer import (
     load_strength,
     query_gain,
 )
-from hybridstate.kernels.gpu.table import ancestors, load_row, zero_padding
+from hybridstate.kernels.gpu.table import ancestors, load_row, parent_of, zero_padding
 from hybridstate.kernels.gpu.views import View, element, view
 from hybridstate.kernels.rows import Rows
 
@@ -38,8 +38,7 @@ def _verify_with_snapshots(
         tile = load_tile(stored, lane, TILE, C)
         # One loop body for decoding and for drafts: that is why their bits agree.
         for node in range(row.width):
-            lineage = ancestors(row.fields, node, True)
-            parent = top_bit(lineage ^ 1 << node)
+            parent = parent_of(row.fields, node)
             if parent != node - 1:
                 tl.debug_barrier()
                 tile = load_tile(head_state(pool.snapshots, layer, row.ring, parent * C.HV + head, C), lane, TILE, C)
@@ -59,7 +58,7 @@ def _verify_with_snapshots(
             result = gain * tl.sum(state * q, 1, keep_dims=True) + skip * v
             tl.store(element(out, token, head, lanes, C.dtype, False), narrow(result, C.dtype), inside)
 
-            tile = round_tile(state, layer, head, lane, row.position + count_bits(lineage), C)
+            tile = round_tile(state, layer, head, lane, row.position + count_bits(ancestors(row.fields, node, True)), C)
             snapshot = head_state(pool.snapshots, layer, row.ring, node * C.HV + head, C)
             is_final = (row.kind == table.EXTEND) & (node == row.width - 1)
             store_tile(tl.where(is_final, stored, snapshot), lane, tile, C)

@@ -19,6 +19,7 @@ from hybridstate.kernels.gpu.history import (
     round_tile,
     store_folded,
     store_tile,
+    to_fold,
 )
 from hybridstate.kernels.gpu.launch import Marks, Pool, kernel, launch, prepared
 from hybridstate.kernels.gpu.table import Row, checkpoint_at, checkpoint_range, load_row
@@ -51,7 +52,7 @@ def _move_window(
     for base in range(share * 256, C.conv_dim, shares * 256):
         channel = base + tl.arange(0, 256)[None, :]
         inside = (tap < C.taps) & (channel < C.conv_dim)
-        in_ring = ring_inputs(pool.conv_ring, layer, row.ring, position - C.taps + tap, channel, C)
+        in_ring = ring_inputs(pool.conv_ring, layer, row.ring, position, tap - C.taps, channel, C)
         in_window = window + channel * C.taps + tap
         tl.store(in_ring if TO_RING else in_window, tl.load(in_window if TO_RING else in_ring, inside), inside)
 
@@ -73,7 +74,8 @@ def _write_state(
     else:
         ring = head_ring(pool, layer, row.ring, head, C)
         folded = load_folded(ring, 0)
-        history = load_history(ring, folded, position - folded, C)
+        keys, g = load_history(ring, folded, position - folded, C)
+        history = to_fold(keys, g, C)
         for lane in range(0, C.V, TILE):
             d = load_history_d(ring, folded, position - folded, lane, TILE, C)
             tile = fold_tile(load_tile(stored, lane, TILE, C), d, history, C)

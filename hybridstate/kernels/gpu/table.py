@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from hybridstate.kernels import rows as table
+from hybridstate.kernels.gpu.arithmetic import top_bit
 from hybridstate.kernels.gpu.launch import Marks
 from hybridstate.kernels.gpu.views import View, element, number, start
 
@@ -59,6 +60,12 @@ def ancestors(fields: tl.tensor, node: tl.tensor, exists: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def parent_of(fields: tl.tensor, node: tl.tensor) -> tl.tensor:
+    node = tl.cast(node, tl.int32)
+    return top_bit(ancestors(fields, node, True) ^ 1 << node)
+
+
+@triton.jit
 def zero_padding(
     row: Row, out: View, head: tl.tensor, lanes: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr
 ) -> None:
@@ -73,7 +80,7 @@ def zero_padding(
 @triton.jit
 def checkpoint_range(marks: Marks, after: tl.tensor, until: tl.tensor) -> tl.tuple:
     """The marks to try for positions in `(after, until]`. The first stands for the row's own."""
-    interval = number(marks.sizes.outer).to(tl.int32)
+    interval = number(marks.interval).to(tl.int32)
     interval = tl.where(interval > 0, interval, 2**31 - 1)
     return after // interval, until // interval + 1
 
@@ -81,10 +88,10 @@ def checkpoint_range(marks: Marks, after: tl.tensor, until: tl.tensor) -> tl.tup
 @triton.jit
 def checkpoint_at(marks: Marks, row: Row, mark: tl.tensor, after: tl.tensor, until: tl.tensor) -> tl.tuple:
     """A mark's position and slot. The slot is negative if there is nothing to write."""
-    position = mark * number(marks.sizes.outer).to(tl.int32)
+    position = mark * number(marks.interval).to(tl.int32)
     if position <= after:
         position = tl.load(row.fields + table.CHECKPOINT_AT)
         slot = tl.load(row.fields + table.CHECKPOINT_SLOT)
     else:
-        slot = tl.load(row_fields(marks.slots, row.ring) + mark % number(marks.sizes.middle))
+        slot = tl.load(row_fields(marks.slots, row.ring) + mark % number(marks.per_ring))
     return position, tl.where((position > after) & (position <= until), slot, -1)

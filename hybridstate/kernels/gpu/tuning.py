@@ -20,10 +20,8 @@ class Tiling:
     warps: int
     stages: int = 1
     registers: int | None = None
-    fold_stages: int = 2
     prefetch: int = 0
     ahead: bool = False
-    fused: bool = False
 
     def options(self, C: Shape) -> dict[str, Any]:
         capped = {"maxnreg": self.registers} if self.registers and C.overlap else {}
@@ -41,8 +39,8 @@ def convolution(C: Shape) -> tuple[int, int]:
 
 def verify(C: Shape) -> Tiling:
     if C.BT == 8 and C.BH == 16 and C.parts < 3:
-        return _over("verify", Tiling(16, 1, 3, prefetch=32))
-    return _over("verify", Tiling(min(64, triton.next_power_of_2(C.V)), 4, 1, fold_stages=1))
+        return _over("verify", Tiling(16, 1, 3, prefetch=0))
+    return _over("verify", Tiling(min(64, triton.next_power_of_2(C.V)), 4, 1))
 
 
 def shares(C: Shape, T: Tiling, heads: int, processors: int) -> int:
@@ -58,4 +56,4 @@ def solve(C: Shape) -> Tiling:
 
 
 def scan(C: Shape) -> Tiling:
-    return _over("scan", Tiling(min(64, triton.next_power_of_2(C.V)), 4, 3 if C.parts < 3 and C.BK <= 128 else 1))
+    return _over("scan", Tiling(min(64, triton.next_power_of_2(C.V)), 4, 2 if C.parts < 3 and C.BK <= 128 else 1))

@@ -43,6 +43,7 @@ from hybridstate.kernels.gpu.history import (
     round_tile,
     store_folded,
     store_tile,
+    to_fold,
     tile_lanes,
 )
 from hybridstate.kernels.gpu.launch import Pool, await_previous, kernel, launch, prefetch, prepared
@@ -73,36 +74,58 @@ class Window(NamedTuple):
     heirs: Any
 
 
+class Gates(NamedTuple):
+    masks: Any
+    g: Any
+    strength: Any
+    skip: Any
+
+
+@triton.jit
+def _load_gates(row: Row, inputs: Inputs, head: tl.tensor, C: tl.constexpr) -> Gates:
+    """Columns with a line for each of X. A decay per channel is not repeated for the queries."""
+    node = tl.arange(0, 2 * C.BT)[:, None] % C.BT
+    decaying = tl.arange(0, C.BW)[:, None] if C.channel_decay else node
+    g, dt = load_decay(inputs, row.first + decaying, head, decaying < row.width, C)
+    strength, skip = load_strength(inputs, row.first + node, head, node < row.width, dt, C)
+    return Gates(ancestors(row.fields, node, node < row.width), g, strength, skip)
+
+
+@triton.jit
+def _extend_ring(row: Row, ring: Ring, lines: tl.tensor, g: tl.tensor, head: tl.tensor, C: tl.constexpr) -> None:
+    node = tl.arange(0, g.shape[0])[:, None]
+    tl.store(g_entries(ring, row.position, node, C), g, (node < row.width) & (tl.arange(0, C.BG)[None, :] < C.K))
+    if head % (C.HV // C.H) == 0:  # one of the heads that share these keys
+        line = tl.arange(0, 2 * C.BT)[:, None]
+        tl.store(k_entries(ring, row.position, line, C), lines, (line < row.width) & (tl.arange(0, C.BK)[None, :] < C.K))
+
+
 @triton.jit
 def _solve_window(
-    row: Row, ring: Ring, history: Tokens, inputs: Inputs, head: tl.tensor, leads: tl.tensor,
+    row: Row, ring: Ring, history: Tokens, gates: Gates, inputs: Inputs, head: tl.tensor, leads: tl.tensor,
     C: tl.constexpr, ALIGNED: tl.constexpr,
 ) -> Window:
     """The window's factors. If this program `leads` its head, it also adds k and g to the ring."""
     line = tl.arange(0, 2 * C.BT)[:, None]
     source, node, is_key = tl.arange(0, 2 * C.BT)[None, :], line % C.BT, line < C.BT
     token, exists = row.first + node, node < row.width
-    masks = ancestors(row.fields, node, exists)
-    lineage = (masks >> source % C.BT & 1 != 0) & (source < C.BT) & exists
-    g, dt = load_decay(inputs, token, head, exists, C)
-    strength, skip = load_strength(inputs, token, head, exists, dt, C)
+    lineage = (gates.masks >> source % C.BT & 1 != 0) & (source < C.BT) & exists
     if not C.channel_decay:
-        between, from_start = decay_between(g, lineage)
-    await_previous(C)  # all of the above overlaps the convolution
+        between, from_start = decay_between(gates.g, lineage)
+    await_previous(C)  # all that came before overlaps the convolution
 
     keys, queries = key_lines(inputs.k, token, head, C, ALIGNED), key_lines(inputs.q, token, head, C, ALIGNED)
     lines = load_keys(tl.where(is_key, keys, queries), exists, C)
-    new = leads & (line < row.width)
-    tl.store(g_entries(ring, row.position + line, C), g, new & (tl.arange(0, C.BG)[None, :] < C.K))
-    if head % (C.HV // C.H) == 0:
-        tl.store(k_entries(ring, row.position + line, C), lines, new & (tl.arange(0, C.BK)[None, :] < C.K))
-
+    if leads:
+        _extend_ring(row, ring, lines, gates.g, head, C)
     x = split(lines, 3)
     squared_norm = squared_norms(x)
-    write, erase = key_factors(strength, squared_norm, C)
+    write, erase = key_factors(gates.strength, squared_norm, C)
     gain = tl.where(is_key, -erase, query_gain(squared_norm, C))
     if C.channel_decay:
-        weights, decayed = couple_by_channel(lines, masks, inputs, row.first, row.width, head, C)
+        earlier = tl.arange(0, C.BW)[:, None]
+        sources = load_keys(key_lines(inputs.k, row.first + earlier, head, C, ALIGNED), earlier < row.width, C)
+        weights, decayed = couple_by_channel(lines, gates.masks, sources, gates.g, row.width)
         from_history = dot(split(decayed, C.parts), transposed(history.keys)) * gain
         x, from_state = split(decayed * history.total, C.parts), gain
     else:
@@ -121,7 +144,7 @@ def _solve_window(
         transposed(x),
         tl.trans(from_state),
         transposed(split(from_history, C.parts)),
-        tl.trans(tl.where(is_key, write, skip)),
+        tl.trans(tl.where(is_key, write, gates.skip)),
         transposed(split(solution, C.solve_parts)),
         transposed(ones_where(lineage | (line == source))),
     )
@@ -146,7 +169,7 @@ def _apply_window(
     d, outputs = tl.split(tl.permute(tl.reshape(result, TILE, 2, C.BT), 0, 2, 1))
     node = tl.arange(0, C.BT)[None, :]
     mask = (node < row.width) & inside
-    tl.store(d_entries(ring, row.position + node, lane, TILE, C), narrow(d, C.d_dtype), mask)
+    tl.store(d_entries(ring, row.position, node, lane, TILE, C), narrow(d, C.d_dtype), mask, eviction_policy=C.evict)
     tl.store(element(out, row.first + node, head, lanes, C.dtype, ALIGNED), narrow(outputs, C.dtype), mask)
 
 
@@ -164,43 +187,37 @@ def _verify(
     first_lane, end_lane = share * span, tl.minimum(share * span + span, C.V)
     if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
         state, ring = head_state(pool.ssm, layer, row.slot, head, C), head_ring(pool, layer, row.ring, head, C)
-        LINE: tl.constexpr = C.K * C.state_dtype.primitive_bitwidth // 8
-        if T.prefetch:
-            prefetch(state + first_lane * C.K, tl.minimum(end_lane - first_lane, T.prefetch) * LINE, C)
         folded = load_folded(ring, first_lane)
+        gates = _load_gates(row, inputs, head, C)
         length = row.position - folded
-        history = load_history(ring, folded, length, C)
         full = length + row.width > C.history
-        if T.fused:
-            unfolded = Tokens(history.keys, history.to_end, tl.where(full, 1.0, history.total))
-            window = _solve_window(row, ring, unfolded, inputs, head, share == 0, C, ALIGNED)
-            if full:
-                for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.fold_stages):
-                    d = load_history_d(ring, folded, length, lane, T.tile, C)
-                    tile = round_tile(fold_tile(load_tile(state, lane, T.tile, C), d, history, C), layer, head, lane, row.position, C)
-                    store_tile(state, lane, tile, C)
-                    z = dot(split(tile, C.parts), window.x) * window.from_state
-                    _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)
-                store_folded(ring, first_lane, end_lane, row.position, C)
-                end_lane = first_lane
+        keys, g = load_history(ring, folded, length, C)
+        if T.prefetch:
+            prefetch(state + first_lane * C.K, tl.minimum(end_lane - first_lane, T.prefetch) * (C.K * C.state_dtype.primitive_bitwidth // 8), C)
+        if T.ahead:
+            if share == 0:
+                at = folded % C.history
+                prefetch(ring.d + at * C.V, tl.maximum(tl.minimum(length, C.history - at), 1) * (C.V * 4), C)
+                if at + length > C.history:
+                    prefetch(ring.d, (at + length - C.history) * (C.V * 4), C)
+        history = to_fold(keys, g, C)
+        unfolded = Tokens(history.keys, history.to_end, tl.where(full, 1.0, history.total))
+        window = _solve_window(row, ring, unfolded, gates, inputs, head, share == 0, C, ALIGNED)
+        if full:
+            for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.stages):
+                d = load_history_d(ring, folded, length, lane, T.tile, C)
+                tile = fold_tile(load_tile(state, lane, T.tile, C), d, history, C)
+                stored = round_tile(tile, layer, head, lane, row.position, C)
+                store_tile(state, lane, stored, C)
+                z = dot(split(stored, C.parts), window.x) * window.from_state
+                _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)
+            store_folded(ring, first_lane, end_lane, row.position, C)
         else:
-            if full:
-                for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.fold_stages):
-                    d = load_history_d(ring, folded, length, lane, T.tile, C)
-                    tile = fold_tile(load_tile(state, lane, T.tile, C), d, history, C)
-                    store_tile(state, lane, round_tile(tile, layer, head, lane, row.position, C), C)
-                store_folded(ring, first_lane, end_lane, row.position, C)
-                length = 0
-            unfolded = Tokens(history.keys, history.to_end, tl.where(full, 1.0, history.total))
-            window = _solve_window(row, ring, unfolded, inputs, head, share == 0, C, ALIGNED)
-        for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.stages):
-            if T.ahead:
-                if lane + T.prefetch < end_lane:
-                    prefetch(state + (lane + T.prefetch) * C.K, tl.minimum(end_lane - lane - T.prefetch, T.tile) * LINE, C)
-            z = dot(split(load_tile(state, lane, T.tile, C), C.parts), window.x) * window.from_state
-            d = load_history_d(ring, folded, length, lane, T.tile, C)
-            z = dot(split(d, C.parts), window.from_history, z)
-            _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)
+            for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.stages):
+                z = dot(split(load_tile(state, lane, T.tile, C), C.parts), window.x) * window.from_state
+                d = load_history_d(ring, folded, length, lane, T.tile, C)
+                z = dot(split(d, C.parts), window.from_history, z)
+                _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)
     else:
         await_previous(C)
     if share == 0:
@@ -217,8 +234,7 @@ def verify(
         return verify_with_snapshots(buffers, layer, rows, views, out)
     T, heads = tuning.verify(C), rows.table.shape[0] * C.HV
     shares = tuning.shares(C, T, heads, processors)
-    # The per-channel walk sums in an order that follows the layout of its loads, so it has one form.
-    is_aligned = not C.channel_decay and aligned(*inputs[:3], out)
+    is_aligned = aligned(*inputs[:3], out)
     launch(
         buffers, _verify, (heads * shares,),
         pool, layer, view(rows.table), rows.kinds, views, view(out), shares, int(after_convolve),

@@ -1,8 +1,8 @@
 """How tensors reach a kernel: as an address and strides that Triton cannot specialise on.
 
 Triton compiles anew for every pattern of ones and multiples of 16 inside a tuple argument, so an
-odd slice could make a server compile. Each number is therefore sent as an odd 64-bit one, and a
-kernel has just two forms: everything aligned to 16 bytes, or anything goes.
+odd slice could make a server compile. Each number is therefore sent times 16, and a kernel has just
+two forms: everything aligned to 16 bytes, or anything goes.
 """
 
 from typing import Any, NamedTuple
@@ -13,8 +13,8 @@ import triton.language as tl
 
 from hybridstate.kernels.gpu.arithmetic import widen
 
-_MARK = 2**62 + 1
-MARK = tl.constexpr(_MARK)
+ABSENT = tl.constexpr(2**62)
+WIDE = tl.constexpr(16)
 
 
 class View(NamedTuple):
@@ -26,15 +26,15 @@ class View(NamedTuple):
     inner: Any
 
 
-NOTHING = View(_MARK, _MARK, _MARK, _MARK)
+NOTHING = View(ABSENT.value, 0, 0, 0)
 
 
 def view(tensor: torch.Tensor | None, wide: torch.dtype = torch.float32) -> View:
-    if tensor is None:
+    address = 0 if tensor is None else tensor.data_ptr()
+    if tensor is None or not address:
         return NOTHING
     outer, middle, inner = (*tensor.stride(), 0, 0)[:3]
-    address = _MARK + 4 * tensor.data_ptr() + 2 * (tensor.dtype == wide)
-    return View(address, _MARK + 4 * outer, _MARK + 4 * middle, _MARK + 4 * inner)
+    return View(32 * address + 16 * (tensor.dtype == wide), 16 * outer, 16 * middle, 16 * inner)
 
 
 def aligned(*tensors: torch.Tensor) -> bool:
@@ -50,22 +50,21 @@ def aligned(*tensors: torch.Tensor) -> bool:
 
 
 @triton.jit
-def number(sent: tl.tensor, MULTIPLE: tl.constexpr = 1) -> tl.tensor:
-    """The number that was sent, in a form from which Triton sees that `MULTIPLE` divides it."""
-    return ((sent - MARK).to(tl.uint64) // (4 * MULTIPLE)).to(tl.int64) * MULTIPLE
+def number(sent: tl.tensor, ALIGNED: tl.constexpr = False) -> tl.tensor:
+    """The number that was sent; if `ALIGNED`, in a form that shows Triton its factor of 8."""
+    return ((sent >> 7) * 8 if ALIGNED else sent >> 4).to(tl.int64)
 
 
 @triton.jit
 def start(view: View, DTYPE: tl.constexpr, ALIGNED: tl.constexpr = False) -> tl.tensor:
-    pointer = number(view.address).to(tl.pointer_type(DTYPE))
+    pointer = (view.address >> 5).to(tl.pointer_type(DTYPE))
     return tl.multiple_of(pointer, 16) if ALIGNED else pointer
 
 
 @triton.jit
 def block(view: View, outer: tl.tensor, middle: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     """Pointers to `[outer, middle]`."""
-    MULTIPLE: tl.constexpr = 8 if ALIGNED else 1
-    offset = outer * number(view.outer, MULTIPLE) + middle * number(view.middle, MULTIPLE)
+    offset = outer * number(view.outer, ALIGNED) + middle * number(view.middle, ALIGNED)
     return start(view, DTYPE, ALIGNED) + offset
 
 
@@ -79,13 +78,14 @@ def element(
 
 @triton.jit
 def _load_either(
-    view: View, offset: tl.tensor, mask: tl.tensor, NARROW: tl.constexpr, WIDE: tl.constexpr
+    view: View, offset: tl.tensor, mask: tl.tensor, NARROWER: tl.constexpr, WIDER: tl.constexpr
 ) -> tl.tuple:
     """Both readings of `view`, the wrong one zero. A branch would make loads wait for each other."""
-    mask, wide = mask & (view.address != MARK), (view.address & 2) != 0
+    kind = tl.where(view.address == ABSENT, -1, (view.address & WIDE).to(tl.int32))
+    kind = tl.where(mask, kind, -1)
     return (
-        tl.load(start(view, NARROW) + offset, mask & (wide == 0), 0),
-        tl.load(start(view, WIDE) + offset, mask & wide, 0),
+        tl.load(start(view, NARROWER) + offset, kind == 0, 0),
+        tl.load(start(view, WIDER) + offset, kind == WIDE, 0),
     )
 
 

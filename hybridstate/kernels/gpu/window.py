@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from hybridstate.kernels.gpu.arithmetic import dot, ones_where, split, transposed, widen
-from hybridstate.kernels.gpu.mixer import Inputs, key_lines, load_decay, load_keys
 
 
 @triton.jit
@@ -35,23 +34,25 @@ def decay_between(g: tl.tensor, lineage: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def couple_by_channel(
-    x: tl.tensor, masks: tl.tensor, inputs: Inputs, first: tl.tensor, count: tl.tensor, head: tl.tensor, C: tl.constexpr
+    x: tl.tensor, masks: tl.tensor, keys: tl.tensor, g: tl.tensor, count: tl.tensor
 ) -> tl.tuple:
     """With a decay per key channel: each source's weight for each line of `x`, and `x` decayed.
 
-    Walks back through the `count` tokens from `first`, so that it only ever multiplies by decays.
-    `masks` is a column of ancestor masks.
+    Walks back through the first `count` lines of `keys` and `g`, so that it only ever multiplies by
+    decays. `masks` is a column of ancestor masks.
     """
-    x, source = widen(x), tl.arange(0, x.shape[0])[None, :]
-    weights = tl.zeros((x.shape[0], x.shape[0]), tl.float32)
+    x, keys, decays = widen(x), widen(keys), tl.exp(g)
+    source, weights = tl.arange(0, x.shape[0])[None, :], tl.zeros((x.shape[0], x.shape[0]), tl.float32)
     for back in range(count):
         node = count - 1 - back
-        token = tl.full((1, 1), first + node, tl.int32)
-        key = widen(load_keys(key_lines(inputs.k, token, head, C, False), True, C))
-        g, _ = load_decay(inputs, token, head, True, C)
-        weights = tl.where(source == node, tl.sum(x * key, 1, keep_dims=True), weights)
-        x = tl.where(masks >> node & 1 != 0, x * tl.exp(g), x)
+        weights = tl.where(source == node, tl.sum(x * _line(keys, node), 1, keep_dims=True), weights)
+        x = tl.where(masks >> node & 1 != 0, x * _line(decays, node), x)
     return weights, x
+
+
+@triton.jit
+def _line(lines: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, lines.shape[0])[:, None] == index, lines, 0.0), 0, keep_dims=True)
 
 
 @triton.jit
