@@ -48,13 +48,13 @@ class Shape:
     dt_low: float
     dt_high: float
     gate_bound: float
-    # Types, and the bf16 parts for products with the state and for those that can cancel.
+    # Types, and bf16 parts: for reading the state, for the ring, and for what is folded into a state.
     dtype: Any
     state_dtype: Any
     d_dtype: Any
     parts: int
+    ring_parts: int
     fine_parts: int
-    solve_parts: int
     stochastic: bool
     fraction_bits: int
     least_step: float
@@ -113,6 +113,9 @@ def _shape(buffers: Buffers) -> Shape:
     dt_low, dt_high = mixer.dt_limit if isinstance(mixer, Mamba2) else (0.0, math.inf)
     fraction_bits, least_step = rounding.SPACING.get(config.state_dtype, (0, 0.0))
     exact = solve_parts(config) > 1
+    doubled = isinstance(mixer, GatedDelta) and mixer.double_beta
+    # With beta near 2 and equal keys, rounding errors alternate in sign instead of dying out.
+    parts = 1 if not exact else 3 if config.dtype == torch.float32 or doubled else 2
     lines = ["ssm", "conv_ring", "ring_d", "ring_k", "snapshots", *["ring_g"] * mixer.channel_decay]
     return Shape(
         H=mixer.key_heads,
@@ -132,16 +135,16 @@ def _shape(buffers: Buffers) -> Shape:
         BH=max(16, power(config.history)),
         delta_rule=mixer.delta_rule,
         channel_decay=mixer.channel_decay,
-        beta_scale=2.0 if isinstance(mixer, GatedDelta) and mixer.double_beta else 1.0,
+        beta_scale=2.0 if doubled else 1.0,
         dt_low=dt_low,
         dt_high=min(dt_high, 3e38),
         gate_bound=(mixer.gate_lower_bound or 0.0) if isinstance(mixer, KimiDelta) else 0.0,
         dtype=DTYPES[config.dtype],
         state_dtype=DTYPES[config.state_dtype],
         d_dtype=tl.float32 if exact else tl.bfloat16,
-        parts=3 if config.dtype == torch.float32 else 2 if exact else 1,
+        parts=parts,
+        ring_parts=3 if parts == 2 and config.history > 16 else parts,
         fine_parts=solve_parts(config),
-        solve_parts=3 if exact else 2,
         stochastic=config.stochastic_rounding,
         fraction_bits=fraction_bits,
         least_step=least_step,

@@ -46,7 +46,10 @@ def key_lines(
 
 @triton.jit
 def load_keys(lines: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.load(lines, exists & (tl.arange(0, C.BK)[None, :] < C.K), 0.0)
+    # Triton gives all accesses of one shape the widest one's layout. Were these 16-bit lines shaped
+    # like a float32 tile of the state, its loads would fetch every sector in two halves.
+    mask = exists & (tl.arange(0, C.BK)[None, :] < C.K)
+    return tl.trans(tl.load(tl.trans(lines), tl.trans(mask), 0.0))
 
 
 @triton.jit

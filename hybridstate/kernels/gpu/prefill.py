@@ -121,7 +121,7 @@ def _solve_chunks(
             write, erase = key_factors(strength, squared_norms(k), C)
             norm = key_factors(1.0, squared_norms(k), C)[0]
             tl.store(_scalars(work, head, FROM_KEYS, token), -norm * from_start, exists)
-            solution = substitute(tl.where(source < target, to_keys * -erase, 0.0), C.chunk, C)
+            solution = substitute(tl.where(source < target, to_keys * -erase, 0.0), C.chunk, 3 if C.parts > 1 else 2)
             _store_matrix(work, head, SOLUTION, token, exists, solution * tl.trans(write), C)
         else:  # `d` is only `v` scaled, so the scan is handed `v` and the scale goes here
             mix = mix * tl.trans(strength) + tl.where(source == target, skip, 0.0)

@@ -55,6 +55,7 @@ def find_row(rows: View, count: tl.tensor, COLUMN: tl.constexpr, index: tl.tenso
 @triton.jit
 def ancestors(fields: tl.tensor, node: tl.tensor, exists: tl.tensor) -> tl.tensor:
     """Each node's mask of itself and its ancestors."""
+    node = tl.cast(node, tl.int32)
     tree = tl.load(fields + table.ANCESTORS + node, exists, 0)
     return tl.where(tl.load(fields + table.SHAPE) == table.TREE, tree, (2 << node) - 1)
 

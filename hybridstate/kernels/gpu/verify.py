@@ -97,7 +97,9 @@ def _extend_ring(row: Row, ring: Ring, lines: tl.tensor, g: tl.tensor, head: tl.
     tl.store(g_entries(ring, row.position, node, C), g, (node < row.width) & (tl.arange(0, C.BG)[None, :] < C.K))
     if head % (C.HV // C.H) == 0:  # one of the heads that share these keys
         line = tl.arange(0, 2 * C.BT)[:, None]
-        tl.store(k_entries(ring, row.position, line, C), lines, (line < row.width) & (tl.arange(0, C.BK)[None, :] < C.K))
+        mask = (line < row.width) & (tl.arange(0, C.BK)[None, :] < C.K)
+        entries = k_entries(ring, row.position, line, C)
+        tl.store(tl.trans(entries), tl.trans(lines), tl.trans(mask))  # as `load_keys` does
 
 
 @triton.jit
@@ -133,19 +135,20 @@ def _solve_window(
         from_history = dot(x, transposed(history.keys)) * history.to_end * (gain * from_start)
         from_state = gain * from_start * history.total
 
+    PARTS: tl.constexpr = 3 if C.ring_parts == 3 else 2
     system = finite(tl.where(lineage & (line != source), weights * gain, 0.0))
     if C.delta_rule:
-        solution = substitute(system, C.width, C)
-        to_queries = split(tl.where(is_key, 0.0, system), C.solve_parts)
-        solution = dot(to_queries, split(solution, C.solve_parts), solution)
+        solution = substitute(system, C.width, PARTS)
+        to_queries = split(tl.where(is_key, 0.0, system), PARTS)
+        solution = dot(to_queries, split(solution, PARTS), solution)
     else:
         solution = tl.where(line == source, 1.0, system)
     return Window(
         transposed(x),
         tl.trans(from_state),
-        transposed(split(from_history, C.parts)),
+        transposed(split(from_history, C.ring_parts)),
         tl.trans(tl.where(is_key, write, gates.skip)),
-        transposed(split(solution, C.solve_parts)),
+        transposed(split(solution, PARTS)),
         transposed(ones_where(lineage | (line == source))),
     )
 
@@ -162,7 +165,7 @@ def _apply_window(
     node = column if C.delta_rule else column % C.BT  # Mamba2's outputs take v too
     values = element(v, row.first + node, head, lanes, C.dtype, ALIGNED)
     z += widen(tl.load(values, (node < row.width) & inside, 0.0)) * window.from_values
-    result = dot(split(finite(z), 3 if C.parts == 3 else 2), window.solution)
+    result = dot(split(finite(z), len(window.solution)), window.solution)
     spoiled = dot(ones_where(is_finite(z) == 0), window.heirs) > 0
     result = tl.where(spoiled, float("nan"), result)
 
@@ -216,7 +219,7 @@ def _verify(
             for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.stages):
                 z = dot(split(load_tile(state, lane, T.tile, C), C.parts), window.x) * window.from_state
                 d = load_history_d(ring, folded, length, lane, T.tile, C)
-                z = dot(split(d, C.parts), window.from_history, z)
+                z = dot(split(d, C.ring_parts), window.from_history, z)
                 _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)
     else:
         await_previous(C)

@@ -56,7 +56,7 @@ def _line(lines: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def substitute(system: tl.tensor, TOKENS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def substitute(system: tl.tensor, TOKENS: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
     """`(I − system)⁻¹` for the first `TOKENS` lines of a strictly lower triangular `system`.
 
     Block substitution, doubling the solved blocks. Repeated squaring would blow up on equal keys.
@@ -66,7 +66,7 @@ def substitute(system: tl.tensor, TOKENS: tl.constexpr, C: tl.constexpr) -> tl.t
     inverse = tl.where(index[:, None] == index[None, :], 1.0, tl.where(apart == 1, system, 0.0))
     for level in tl.static_range(1, 6):
         if 1 << level < TOKENS:
-            solved = split(inverse, C.solve_parts)
-            links = split(tl.where(apart >> level == 1, system, 0.0), C.solve_parts)
-            inverse = dot(split(dot(solved, links), C.solve_parts), solved, inverse)
+            solved = split(inverse, PARTS)
+            links = split(tl.where(apart >> level == 1, system, 0.0), PARTS)
+            inverse = dot(split(dot(solved, links), PARTS), solved, inverse)
     return inverse
