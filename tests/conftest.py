@@ -3,8 +3,10 @@
 import importlib.util
 import os
 
+import numpy
 import pytest
 import torch
+from numpy.lib import NumpyVersion
 
 ON_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -14,8 +16,31 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def speed_up_interpreter():
+    """Triton patches its language anew at every helper call; once per launch and module will do."""
+    from triton.runtime import interpreter
+
+    patch, run, patched = interpreter._patch_lang, interpreter.InterpretedFunction.run, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def run_afresh(*arguments, **options):
+        patched.clear()
+        return run(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run_afresh
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    if HAS_TRITON and not ON_GPU:
+        triton = importlib.import_module("triton")
+        if triton.__version__.startswith("3.6.") and NumpyVersion(numpy.__version__) >= "2.4.0":
+            raise pytest.UsageError("Triton 3.6's interpreter needs: pip install 'numpy<2.4'")
+        speed_up_interpreter()
 
 
 def pytest_collection_modifyitems(items):

@@ -97,28 +97,6 @@ def gpu_cases(*names):
     return lambda test: pytest.mark.gpu(pytest.mark.parametrize("case", chosen, ids=repr)(test))
 
 
-def speed_up_interpreter():
-    """Triton patches its language anew at every helper call; once per launch and module will do."""
-    from triton.runtime import interpreter
-
-    patch, run, patched = interpreter._patch_lang, interpreter.InterpretedFunction.run, {}
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched[function.__module__] = patch(function)
-        return patched[function.__module__]
-
-    def run_afresh(*arguments, **options):
-        patched.clear()
-        return run(*arguments, **options)
-
-    interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run_afresh
-
-
-if HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1":
-    speed_up_interpreter()
-
-
 def compile_kernels(name):
     Case(name, "triton")().warmup()
 
