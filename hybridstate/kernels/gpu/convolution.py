@@ -13,6 +13,7 @@ from hybridstate.kernels.gpu.arithmetic import both, narrow, silu, widen, wrappe
 from hybridstate.kernels.gpu.launch import Marks, Pool, await_previous, kernel, launch, prepared
 from hybridstate.kernels.gpu.table import (
     Row,
+    ancestors,
     parent_of,
     checkpoint_at,
     checkpoint_range,
@@ -68,27 +69,38 @@ def _load_weights(operands: Operands, channel: tl.tensor, C: tl.constexpr, ALIGN
 
 
 @triton.jit
-def _convolve(
-    inputs: tl.tuple, weights: tl.tuple, row: Row, out: View, first: tl.tensor, channel: tl.tensor,
-    TREE: tl.constexpr, C: tl.constexpr, ALIGNED: tl.constexpr,
+def _write_output(
+    inputs: tl.tuple, weights: tl.tuple, row: Row, out: View, token: tl.tensor, channel: tl.tensor,
+    C: tl.constexpr, ALIGNED: tl.constexpr,
 ) -> None:
-    """Write the outputs of the tokens from `first`. `inputs` starts `taps` tokens earlier."""
-    earlier, handed_down = inputs[: C.taps], ()
-    for node in tl.static_range(len(inputs) - C.taps):
-        if TREE:
-            parent = parent_of(row.fields, node)
-            for other in tl.static_range(node - 1):
-                chosen = ()
-                for tap in tl.static_range(len(earlier)):
-                    chosen += (tl.where(parent == other, handed_down[other][tap], earlier[tap]),)
-                earlier = chosen
-        window, total = earlier + (inputs[C.taps + node],), weights[C.taps + 1]
-        for tap in tl.static_range(C.taps + 1):
-            total = tl.fma(widen(window[tap]), weights[tap], total)
-        target = element(out, row.first + first + node, 0, channel, C.dtype, ALIGNED)
-        tl.store(target, narrow(silu(total), C.dtype), both(first + node < row.width, channel < C.conv_dim))
-        earlier = window[1:]
-        handed_down += (earlier,)
+    total = weights[C.taps + 1]
+    for tap in tl.static_range(C.taps + 1):
+        total = tl.fma(widen(inputs[tap]), weights[tap], total)
+    target = element(out, row.first + token, 0, channel, C.dtype, ALIGNED)
+    tl.store(target, narrow(silu(total), C.dtype), both(token < row.width, channel < C.conv_dim))
+
+
+@triton.jit
+def _convolve_chain(
+    conv_ring: View, layer: tl.tensor, row: Row, operands: Operands, weights: tl.tuple, first: tl.tensor, end: tl.tensor,
+    channel: tl.tensor, INTO_RING: tl.constexpr, C: tl.constexpr, ALIGNED: tl.constexpr,
+) -> None:
+    """Write the outputs of the row's tokens from `first` to `end`, each following the last."""
+    RUN: tl.constexpr = C.BW if INTO_RING and C.BW < 8 else 8
+    earlier = ()
+    for tap in tl.static_range(0 - C.taps, 0):
+        earlier += (_input(conv_ring, layer, row, operands.x, first + tap, channel, C, ALIGNED),)
+    for token in range(first, end, RUN):
+        inputs = earlier
+        for i in tl.static_range(RUN):  # every load before the first store, or each waits its turn
+            at = element(operands.x, row.first + token + i, 0, channel, C.dtype, ALIGNED)
+            inputs += (tl.load(at, both(token + i < end, channel < C.conv_dim), 0.0),)
+        for i in tl.static_range(RUN):
+            if INTO_RING:
+                entry = ring_inputs(conv_ring, layer, row.ring, row.position, token + i, channel, C)
+                tl.store(entry, inputs[C.taps + i], both(token + i < end, channel < C.conv_dim))
+            _write_output(inputs[i:], weights, row, operands.out, token + i, channel, C, ALIGNED)
+        earlier = inputs[RUN:]
 
 
 @kernel
@@ -98,21 +110,18 @@ def _convolve_windows(
 ) -> None:
     await_previous(C)
     BLOCKS: tl.constexpr = (C.conv_dim + CHANNELS - 1) // CHANNELS
-    WIDTH: tl.constexpr = C.width
     row = load_row(rows, tl.program_id(0) // BLOCKS)
     channel = tl.program_id(0) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)
     weights, shape = _load_weights(operands, channel, C, ALIGNED), tl.load(row.fields + table.SHAPE)
     if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
-        inputs = ()
-        for node in tl.static_range(0 - C.taps, WIDTH):  # every load first, or each waits its turn
-            inputs += (_input(conv_ring, layer, row, operands.x, node, channel, C, ALIGNED),)
-        for node in tl.static_range(WIDTH):
-            target = ring_inputs(conv_ring, layer, row.ring, row.position, node, channel, C)
-            tl.store(target, inputs[C.taps + node], both(node < row.width, channel < C.conv_dim))
-        if shape == table.TREE:
-            _convolve(inputs, weights, row, operands.out, 0, channel, True, C, ALIGNED)
-        else:
-            _convolve(inputs, weights, row, operands.out, 0, channel, False, C, ALIGNED)
+        _convolve_chain(conv_ring, layer, row, operands, weights, 0, row.width, channel, True, C, ALIGNED)
+        # A tree's nodes are done again from the cached inputs, with taps that follow their ancestors.
+        for node in range(2, tl.where(shape == table.TREE, row.width, 0)):
+            lineage, source, inputs = ancestors(row.fields, node, True), tl.cast(node, tl.int32), ()
+            for _ in tl.static_range(C.taps + 1):
+                inputs = (_input(conv_ring, layer, row, operands.x, source, channel, C, ALIGNED),) + inputs
+                source = parent_of(lineage, source)
+            _write_output(inputs, weights, row, operands.out, node, channel, C, ALIGNED)
     zero_padding(row, operands.out, 0, channel, channel < C.conv_dim, C.dtype)
 
 
@@ -128,17 +137,8 @@ def _convolve_prompts(
     first, inside = chunk * C.chunk, channel < C.conv_dim
     end = tl.minimum(first + C.chunk, row.width)
     if (row.kind == table.PROMPT) & (first < end):
-        weights, earlier = _load_weights(operands, channel, C, ALIGNED), ()
-        for tap in tl.static_range(0 - C.taps, 0):
-            earlier += (_input(pool.conv_ring, layer, row, operands.x, first + tap, channel, C, ALIGNED),)
-        for token in range(first, end, 8):
-            inputs = earlier
-            for ahead in tl.static_range(8):
-                at = element(operands.x, row.first + token + ahead, 0, channel, C.dtype, ALIGNED)
-                inputs += (tl.load(at, both(token + ahead < end, inside), 0.0),)
-            _convolve(inputs, weights, row, operands.out, token, channel, False, C, ALIGNED)
-            earlier = inputs[8:]
-
+        weights = _load_weights(operands, channel, C, ALIGNED)
+        _convolve_chain(pool.conv_ring, layer, row, operands, weights, first, end, channel, False, C, ALIGNED)
         after, until = row.position + first, row.position + end
         first_mark, last_mark = checkpoint_range(marks, after, until)
         for mark in range(first_mark, last_mark * checkpoints):

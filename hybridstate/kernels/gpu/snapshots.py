@@ -38,7 +38,8 @@ def _verify_with_snapshots(
         tile = load_tile(stored, lane, TILE, C)
         # One loop body for decoding and for drafts: that is why their bits agree.
         for node in range(row.width):
-            parent = parent_of(row.fields, node)
+            lineage = ancestors(row.fields, node, True)
+            parent = parent_of(lineage, tl.cast(node, tl.int32))
             if parent != node - 1:
                 tl.debug_barrier()
                 tile = load_tile(head_state(pool.snapshots, layer, row.ring, parent * C.HV + head, C), lane, TILE, C)
@@ -58,7 +59,7 @@ def _verify_with_snapshots(
             result = gain * tl.sum(state * q, 1, keep_dims=True) + skip * v
             tl.store(element(out, token, head, lanes, C.dtype, False), narrow(result, C.dtype), inside)
 
-            tile = round_tile(state, layer, head, lane, row.position + count_bits(ancestors(row.fields, node, True)), C)
+            tile = round_tile(state, layer, head, lane, row.position + count_bits(lineage), C)
             snapshot = head_state(pool.snapshots, layer, row.ring, node * C.HV + head, C)
             is_final = (row.kind == table.EXTEND) & (node == row.width - 1)
             store_tile(tl.where(is_final, stored, snapshot), lane, tile, C)

@@ -61,9 +61,9 @@ def ancestors(fields: tl.tensor, node: tl.tensor, exists: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def parent_of(fields: tl.tensor, node: tl.tensor) -> tl.tensor:
-    node = tl.cast(node, tl.int32)
-    return top_bit(ancestors(fields, node, True) ^ 1 << node)
+def parent_of(lineage: tl.tensor, node: tl.tensor) -> tl.tensor:
+    """The node before this one in a mask of ancestors. Before the root come -1, -2 and so on."""
+    return tl.where(node > 0, top_bit(lineage & (1 << tl.maximum(node, 0)) - 1), node - 1)
 
 
 @triton.jit

@@ -38,9 +38,9 @@ def convolution(C: Shape) -> tuple[int, int]:
 
 
 def verify(C: Shape) -> Tiling:
-    if C.BT == 8 and C.BH == 16 and C.parts < 3:
+    if C.BT == 8 and C.BH == 16 and C.parts < 3 and C.BK <= 128 and not C.channel_decay:
         return _over("verify", Tiling(16, 1, 3, prefetch=0))
-    return _over("verify", Tiling(min(64, triton.next_power_of_2(C.V)), 4, 1))
+    return _over("verify", Tiling(16 if C.parts * C.BK > 512 else min(64, triton.next_power_of_2(C.V)), 4, 1))
 
 
 def shares(C: Shape, T: Tiling, heads: int, processors: int) -> int:

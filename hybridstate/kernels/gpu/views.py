@@ -82,7 +82,7 @@ def _load_either(
 ) -> tl.tuple:
     """Both readings of `view`, the wrong one zero. A branch would make loads wait for each other."""
     kind = tl.where(view.address == ABSENT, -1, (view.address & WIDE).to(tl.int32))
-    kind = tl.where(mask, kind, -1)
+    kind, offset = tl.broadcast(tl.where(mask, kind, -1), offset)
     return (
         tl.load(start(view, NARROWER) + offset, kind == 0, 0),
         tl.load(start(view, WIDER) + offset, kind == WIDE, 0),
