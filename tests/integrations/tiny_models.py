@@ -66,8 +66,9 @@ GRANITE = COMMON | {
     "num_local_experts": 0,
     "shared_intermediate_size": 128,
     "attention_multiplier": 0.2,
-    "embedding_multiplier": 1.5,
+    "embedding_multiplier": 0.5,
     "logits_scaling": 2.0,
+    "residual_multiplier": 0.8,
 }
 MODELS = {
     "qwen3_5": ("Qwen3_5ForCausalLM", QWEN),
