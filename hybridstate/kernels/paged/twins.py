@@ -1,45 +1,28 @@
 """Paged attention in torch, a row at a time."""
 
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.rows import Rows
-from hybridstate.kernels.twins.batch import bits
+from hybridstate.kernels.twins.table import Row, lineage, rows_of
 
 Tensor = torch.Tensor
 QUERY_BLOCK = 512  # bounds the mask of a long prompt
+LIVE = table.VERIFY | table.EXTEND | table.PROMPT
 
 
-def _live(rows: Rows) -> Iterator[list[int]]:
-    kinds = table.VERIFY | table.EXTEND | table.PROMPT
-    return (row for row in rows.table.tolist() if row[table.KIND] & kinds)
+def _positions(row: Row, device: torch.device) -> Tensor:
+    if row.shape != table.TREE:
+        return torch.arange(row.position, row.position + row.width, device=device)
+    return torch.tensor([row.position + n.bit_count() - 1 for n in row.masks()], device=device)
 
 
-def _tokens(row: list[int]) -> slice:
-    return slice(row[table.FIRST], row[table.FIRST] + row[table.WIDTH])
-
-
-def _lineage(row: list[int], device: torch.device) -> Tensor | None:
-    if row[table.SHAPE] != table.TREE:
-        return None
-    width = row[table.WIDTH]
-    return bits(torch.tensor(row[table.ANCESTORS :][:width], device=device), width)
-
-
-def _positions(row: list[int], device: torch.device) -> Tensor:
-    lineage = _lineage(row, device)
-    depth = torch.arange(row[table.WIDTH], device=device) if lineage is None else lineage.sum(1) - 1
-    return row[table.POSITION] + depth
-
-
-def _places(buffers: Buffers, row: list[int], index: Tensor) -> tuple[Tensor, Tensor]:
+def _places(buffers: Buffers, row: Row, index: Tensor) -> tuple[Tensor, Tensor]:
     """The page, and the place in it, of these entries of the row's request."""
     size = buffers.config.page_size
-    return buffers["page_table"][row[table.RING]][index // size].long(), index % size
+    return buffers["page_table"][row.ring][index // size].long(), index % size
 
 
 def warmup(buffers: Buffers, heads: int | None) -> None:
@@ -48,8 +31,8 @@ def warmup(buffers: Buffers, heads: int | None) -> None:
 
 def positions(buffers: Buffers, rows: Rows, out: Tensor) -> None:
     out.zero_()
-    for row in _live(rows):
-        out[_tokens(row)] = _positions(row, out.device)
+    for row in rows_of(rows, LIVE):
+        out[row.tokens] = _positions(row, out.device)
 
 
 @torch.no_grad()
@@ -65,20 +48,19 @@ def attend(
     (q, k, v), device = inputs, out.device
     keys, values = buffers["keys"][layer], buffers["values"][layer]
     out.zero_()
-    for row in _live(rows):
-        tokens, start, width = _tokens(row), row[table.POSITION], row[table.WIDTH]
+    for row in rows_of(rows, LIVE):
+        tokens, start, width = row.tokens, row.position, row.width
         index = torch.arange(max(start - window + 1, 0), start + width, device=device)
         pages, places = _places(buffers, row, index)
         own = pages[-width:], places[-width:]
         keys[own], values[own] = k[tokens], v[tokens]
         context = keys[pages, places].float(), values[pages, places].float()
-        lineage, at = _lineage(row, device), _positions(row, device)
-        index[-width:] = at
+        index[-width:] = at = _positions(row, device)
         for first in range(0, width, QUERY_BLOCK):
             block = slice(first, first + QUERY_BLOCK)
             visible = (index <= at[block, None]) & (index > at[block, None] - window)
-            if lineage is not None:
-                visible[:, -width:] &= lineage
+            if row.shape == table.TREE:
+                visible[:, -width:] &= lineage([row.masks()], width, device)[0]
             out[tokens][block] = _softmax_rows(q[tokens][block].float(), *context, visible, scale)
 
 
@@ -100,13 +82,12 @@ def _softmax_rows(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float
 
 
 def gather_paths(buffers: Buffers, rows: Rows) -> None:
-    for row in rows.table.tolist():
-        if row[table.KIND] != table.SPENT or row[table.SHAPE] != table.TREE:
+    for row in rows_of(rows, table.SPENT):
+        if row.shape != table.TREE or not row.kept:
             continue
-        path = torch.tensor(row[table.PATH], device=buffers.device)
-        nodes = bits(path, row[table.WIDTH]).nonzero()[:, 0]
+        nodes = torch.tensor(row.path(), device=buffers.device)
         source, target = (
-            (slice(None), *_places(buffers, row, row[table.POSITION] + index))
+            (slice(None), *_places(buffers, row, row.position + index))
             for index in (nodes, torch.arange(len(nodes), device=buffers.device))
         )
         for name in ("keys", "values"):

@@ -7,19 +7,27 @@ import torch
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.rows import Rows
-from hybridstate.kernels.twins.batch import Batch, checkpoints, zero_padding
+from hybridstate.kernels.twins.table import Row, checkpoints, entries, rows_of, zero_padding
 from hybridstate.mixers import MixerWeights
 
 Tensor = torch.Tensor
 PROMPT_BLOCK = 64  # tokens at a time, so that the work stays in the CPU's cache
 
 
-def window_entries(batch: Batch, end: Tensor, taps: int, length: int) -> tuple[Tensor, Tensor]:
-    """The index in a convolution ring of each row's `taps` inputs before position `end`."""
-    return batch.ring[:, None], (end[:, None] - taps + batch.count(taps)) % length
+def load_inputs(buffers: Buffers, layer: int, row: Row, end: int) -> Tensor:
+    """The `conv_width - 1` inputs before position `end`, oldest first."""
+    ring, back = buffers["conv_ring"][layer, row.ring], buffers._mixer.conv_width - 1
+    return ring.index_select(0, entries(end - back, back, len(ring), ring.device))
 
 
-def _activate(inputs: Sequence[Tensor], taps: Tensor, bias: Tensor | None) -> Tensor:
+def store_inputs(buffers: Buffers, layer: int, row: Row, inputs: Tensor) -> None:
+    """Keep as many as fit of the inputs that end where the row does."""
+    ring, end = buffers["conv_ring"][layer, row.ring], row.position + row.width
+    count = min(len(inputs), len(ring))
+    ring.index_copy_(0, entries(end - count, count, len(ring), ring.device), inputs[-count:])
+
+
+def _activate(inputs: Sequence[Tensor], taps: Sequence[Tensor], bias: Tensor | None) -> Tensor:
     total = inputs[0] * taps[0]
     for earlier, tap in zip(inputs[1:], taps[1:], strict=True):
         total += earlier * tap
@@ -29,41 +37,33 @@ def _activate(inputs: Sequence[Tensor], taps: Tensor, bias: Tensor | None) -> Te
     return total.div_(total.neg().exp_().add_(1))
 
 
+def _along_ancestors(row: Row, inputs: Tensor, back: int) -> list[Tensor]:
+    """What each tap reads for each node of a tree. `inputs` starts `back` before the root."""
+    before = [*range(-1, back - 1), *(parent + back for parent in row.parents())]
+    sources = [list(range(back, len(inputs)))]
+    for _ in range(back):
+        sources.insert(0, [before[source] for source in sources[0]])
+    return [inputs[source] for source in sources]
+
+
 @torch.no_grad()
 def convolve(
     buffers: Buffers, layer: int, rows: Rows, weights: MixerWeights, x: Tensor, out: Tensor
 ) -> None:
-    ring, back = buffers["conv_ring"][layer], buffers._mixer.conv_width - 1
-    length, taps = ring.shape[1], weights.conv_weight.T.contiguous().float()
+    taps = [tap.contiguous().float() for tap in weights.conv_weight.unbind(1)]
+    back = len(taps) - 1
     zero_padding(rows, out)
-
-    batch = Batch.of(rows, table.VERIFY | table.EXTEND)
-    if len(batch):
-        size = int(batch.width.max())
-        tokens, exists = batch.tokens(size)
-        nodes, row = batch.count(size), batch.count(len(batch))[:, None]
-        inputs = torch.cat(
-            [ring[window_entries(batch, batch.position, back, length)], x[tokens]], 1
-        )
-        parents = torch.where(batch.lineage(size) & (nodes < nodes[:, None]), nodes, -1).amax(2)
-        before = torch.cat([(batch.count(back) - 1).expand(len(batch), -1), parents + back], 1)
-        sources = [(nodes + back).expand_as(parents)]
-        for _ in range(back):
-            sources.insert(0, before.gather(1, sources[0]))
-        result = _activate([inputs[row, source] for source in sources], taps, weights.conv_bias)
-        out[tokens[exists]] = result[exists].to(out.dtype)
-        entries = (batch.position[:, None] + nodes) % length
-        ring[batch.ring[:, None].expand_as(entries)[exists], entries[exists]] = x[tokens[exists]]
-
-    for prompt in Batch.of(rows, table.PROMPT).each():
-        first, width = int(prompt.first), int(prompt.width)
-        earlier = ring[window_entries(prompt, prompt.position, back, length)][0]
-        inputs = torch.cat([earlier, x[first : first + width]])
-        for start in range(0, width, PROMPT_BLOCK):
+    for row in rows_of(rows, rows.kinds & (table.VERIFY | table.EXTEND | table.PROMPT)):
+        own = x[row.tokens]
+        inputs = torch.cat([load_inputs(buffers, layer, row, row.position), own])
+        for start in range(0, row.width, PROMPT_BLOCK):
             block = inputs[start : start + back + PROMPT_BLOCK].float()
-            size = len(block) - back
-            shifted = [block[tap : tap + size] for tap in range(back + 1)]
-            out[first + start :][:size] = _activate(shifted, taps, weights.conv_bias)
-        ring[window_entries(prompt, prompt.position + width, back, length)] = inputs[None, width:]
-        for kept, slot in checkpoints(buffers, rows, prompt):
+            size, first = len(block) - back, row.first + start
+            if row.shape == table.TREE:
+                shifted = _along_ancestors(row, block, back)
+            else:
+                shifted = [block[tap : tap + size] for tap in range(back + 1)]
+            out[first : first + size] = _activate(shifted, taps, weights.conv_bias)
+        store_inputs(buffers, layer, row, own)
+        for kept, slot in checkpoints(buffers, rows, row) if row.kind == table.PROMPT else ():
             buffers["conv"][layer, slot] = inputs[kept : kept + back].T

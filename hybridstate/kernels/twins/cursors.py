@@ -1,104 +1,120 @@
-"""A step's bookkeeping on the device: where rows start, their trees, and what they keep."""
+"""A step's bookkeeping: where rows start, their trees, and what they keep."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
 import torch
 
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.rows import Accepted, Rows
-from hybridstate.kernels.twins.batch import Batch, bits
+from hybridstate.kernels.twins.table import Row, rows_of
 
 Tensor = torch.Tensor
 
 
-def _flag(buffers: Buffers, rings: Tensor, faults: Tensor) -> None:
-    if faults.any():
-        buffers["faults"][rings[faults != 0]] |= faults[faults != 0].int()
-        for fault in faults.unique():
-            buffers["faults"][-1] |= fault
+class _Cursors(NamedTuple):
+    table: np.ndarray
+    committed: np.ndarray
+    owed: np.ndarray
+    faults: np.ndarray
+
+    def flag(self, ring: int, fault: int) -> None:
+        self.faults[ring] |= fault
+        self.faults[-1] |= fault
+
+
+@contextmanager
+def _editing(buffers: Buffers, rows: Rows) -> Iterator[_Cursors]:
+    tensors = rows.table, buffers["committed"], buffers["owed"], buffers["faults"]
+    hosts = [tensor.cpu() for tensor in tensors]
+    yield _Cursors(*(host.numpy() for host in hosts))
+    for tensor, host in zip(tensors, hosts, strict=True):
+        if host is not tensor:
+            tensor.copy_(host)
 
 
 def begin(buffers: Buffers, staged: Tensor, rows: Rows, replayed: bool) -> None:
     rows.table.copy_(staged[:-1])
-    live = rows.table[:, table.KIND] != table.PADDING
-    batch = Batch(rows.table[live])
-    position = buffers["committed"][batch.ring]
-    rows.table[live, table.POSITION] = position
-    stepping = batch.kind != table.LOOK
-    rings, waits = batch.ring[stepping], batch.kind[stepping] == table.VERIFY
-    owed = buffers["owed"][rings]
-    faults = torch.where(owed & table.OWES_RUN != 0, table.NOT_RUN, table.MISSING_PROMOTE)
-    _flag(buffers, rings, faults * (owed != 0))
-    buffers["owed"][rings] = ((table.OWES_RUN + table.OWES_PROMOTE * waits) * replayed).int()
-    buffers["committed"][batch.ring] = position + batch.fields[:, table.KEPT].int()
+    with _editing(buffers, rows) as cursors:
+        for row in rows_of(rows, ~table.PADDING):
+            cursors.table[row.number, table.POSITION] = cursors.committed[row.ring]
+            if row.kind == table.LOOK:
+                continue
+            if owed := cursors.owed[row.ring]:
+                fault = table.NOT_RUN if owed & table.OWES_RUN else table.MISSING_PROMOTE
+                cursors.flag(row.ring, fault)
+            due = table.OWES_RUN + table.OWES_PROMOTE * (row.kind == table.VERIFY)
+            cursors.owed[row.ring] = due * replayed
+            cursors.committed[row.ring] += row.kept
     staged[:-1, table.POSITION] = rows.table[:, table.POSITION]
-    staged[-1, 0] = buffers["faults"][-1]
+    staged[-1, 0] = int(cursors.faults[-1])
 
 
 def start_run(buffers: Buffers, rows: Rows) -> None:
-    live = (rows.table[:, table.KIND] != table.PADDING).nonzero()[:, 0]
-    batch = Batch(rows.table[live])
-    owed = buffers["owed"][batch.ring]
-    awaited = torch.where(batch.kind == table.VERIFY, table.OWES_PROMOTE, table.OWES_RUN)
-    end = batch.position + batch.fields[:, table.KEPT]
-    current = (owed & awaited != 0) & (buffers["committed"][batch.ring] == end)
-    current &= batch.kind != table.SPENT
-    _flag(buffers, batch.ring, ~current * table.SECOND_RUN)
-    rows.table[live[~current & (batch.kind != table.SPENT)], table.KIND] = table.PADDING
-    buffers["owed"][batch.ring[current]] = owed[current] & ~table.OWES_RUN
+    with _editing(buffers, rows) as cursors:
+        for row in rows_of(rows, ~table.PADDING):
+            awaited = table.OWES_PROMOTE if row.kind == table.VERIFY else table.OWES_RUN
+            unmoved = cursors.committed[row.ring] == row.position + row.kept
+            if row.kind != table.SPENT and unmoved and cursors.owed[row.ring] & awaited:
+                cursors.owed[row.ring] &= ~table.OWES_RUN
+                continue
+            cursors.flag(row.ring, table.SECOND_RUN)
+            if row.kind != table.SPENT:
+                cursors.table[row.number, table.KIND] = table.PADDING
 
 
 def set_parents(buffers: Buffers, rows: Rows, parents: Tensor, by_row: bool) -> None:
-    live = (rows.table[:, table.KIND] == table.VERIFY).nonzero()[:, 0]
-    batch, given = Batch(rows.table[live]), parents.shape[1]
-    parents = parents[live if by_row else batch.fields[:, table.VERIFIES_BEFORE]].long()
-    nodes = batch.count(given)
-    sound = (parents < nodes) & (parents >= nodes.clamp(max=1) - 1)
-    sound = (sound | (nodes >= batch.width[:, None])).all(1) & (batch.width <= given)
-    masks = (1 << nodes).repeat(len(batch), 1)
-    for node in range(1, given):
-        masks[:, node] |= masks.gather(1, parents[:, node, None].clamp(0, node - 1))[:, 0]
-    rows.table[live, table.ANCESTORS : table.ANCESTORS + given] = masks.int()
-    rows.table[live, table.SHAPE] = torch.where(sound, table.TREE, table.NOT_A_TREE).int()
-    _flag(buffers, batch.ring, ~sound * table.BAD_TREE)
+    lines = parents.tolist()
+    with _editing(buffers, rows) as cursors:
+        for row in rows_of(rows, table.VERIFY):
+            line = lines[row.number if by_row else row.fields[table.VERIFIES_BEFORE]]
+            masks: list[int] = []
+            for node, parent in enumerate(line[: row.width]):
+                if not min(node - 1, 0) <= parent < node:
+                    break
+                masks.append(1 << node | (masks[parent] if node else 0))
+            fields, sound = cursors.table[row.number], len(masks) == row.width
+            fields.view(np.uint32)[table.ANCESTORS :][: len(masks)] = masks
+            fields[table.SHAPE] = table.TREE if sound else table.NOT_A_TREE
+            cursors.flag(row.ring, 0 if sound else table.BAD_TREE)
 
 
 def accept(buffers: Buffers, rows: Rows, accepted: Accepted) -> None:
-    spent = rows.table[:, table.KIND] == table.SPENT
-    _flag(buffers, rows.table[:, table.RING].long(), spent * table.SECOND_PROMOTE)
-    rows.table[spent, table.KEPT : table.PATH + 1] = 0
+    given = [
+        None if values is None else dict(enumerate(values.tolist())) for values in accepted[:3]
+    ]
+    with _editing(buffers, rows) as cursors:
+        for row in rows_of(rows, table.SPENT):
+            cursors.flag(row.ring, table.SECOND_PROMOTE)
+            cursors.table[row.number, table.KEPT : table.PATH + 1] = 0
+        for row in rows_of(rows, table.VERIFY):
+            entry = row.fields[table.VERIFIES_BEFORE]
+            if accepted.first_row is not None:
+                entry = row.number - accepted.first_row
+            # A row without an entry gets a value that is never valid.
+            count, leaf, slot = (None if each is None else each.get(entry, -2) for each in given)
+            path, faults = _judge(row, count, leaf)
+            faults |= table.WRONG_SLOT * (slot not in (None, row.slot))
+            faults |= table.NOT_RUN * bool(cursors.owed[row.ring] & table.OWES_RUN)
+            cursors.flag(row.ring, faults)
+            fields, path = cursors.table[row.number], 0 if faults else path
+            fields[table.KIND], fields[table.KEPT] = table.SPENT, path.bit_count()
+            fields.view(np.uint32)[table.PATH] = path
+            cursors.committed[row.ring] = row.position + path.bit_count()
+            cursors.owed[row.ring] = 0
 
-    live = (rows.table[:, table.KIND] == table.VERIFY).nonzero()[:, 0]
-    batch, size = Batch(rows.table[live]), buffers.config.max_width
-    shape, entry = batch.fields[:, table.SHAPE], batch.fields[:, table.VERIFIES_BEFORE]
-    if accepted.first_row is not None:
-        entry = live - accepted.first_row
 
-    def entries(values: Tensor) -> Tensor:
-        """Each row's entry; a row without one gets a value that is never valid."""
-        values = torch.cat([values.to(entry), entry.new_tensor([-2])])
-        return values[torch.where(entry >= 0, entry, len(values)).clamp(max=len(values) - 1)]
-
-    if accepted.leaves is not None:
-        leaf = entries(accepted.leaves)
-    else:
-        assert accepted.counts is not None
-        leaf = entries(accepted.counts) - 1
-    lineage = batch.lineage(size)[batch.count(len(batch)), leaf.clamp(0, size - 1)]
-    path = (lineage.long() << batch.count(size)).sum(1) * (leaf >= 0)
-    wrong = (leaf < -1) | (leaf >= batch.width)
-    if accepted.leaves is not None and accepted.counts is not None:
-        wrong |= (entries(accepted.counts) != bits(path, size).sum(1)) & (shape != table.NOT_A_TREE)
-    faults = wrong * table.BAD_COUNT
-    faults |= (buffers["owed"][batch.ring] & table.OWES_RUN != 0) * table.NOT_RUN
-    if accepted.leaves is None:
-        faults |= (shape == table.TREE) * table.TREE_BY_COUNTS
-    if accepted.slots is not None:
-        faults |= (entries(accepted.slots) != batch.slot) * table.WRONG_SLOT
-    _flag(buffers, batch.ring, faults)
-    path *= (faults == 0) & (shape != table.NOT_A_TREE)
-    kept = bits(path, size).sum(1)
-    rows.table[live, table.KIND] = table.SPENT
-    rows.table[live, table.KEPT] = kept.int()
-    rows.table[live, table.PATH] = path.int()
-    buffers["committed"][batch.ring] = (batch.position + kept).int()
-    buffers["owed"][batch.ring] = 0
+def _judge(row: Row, count: int | None, leaf: int | None) -> tuple[int, int]:
+    """The nodes that a count or a leaf keeps, one bit each, and the faults in them."""
+    faults = table.TREE_BY_COUNTS * (leaf is None and row.shape == table.TREE)
+    last = (count or 0) - 1 if leaf is None else leaf
+    if not -1 <= last < row.width:
+        return 0, faults | table.BAD_COUNT
+    if row.shape == table.NOT_A_TREE:
+        return 0, faults
+    path = row.masks()[last] if last >= 0 else 0
+    disagree = leaf is not None and count not in (None, path.bit_count())
+    return path, faults | table.BAD_COUNT * disagree

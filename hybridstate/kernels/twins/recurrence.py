@@ -1,9 +1,13 @@
 """The recurrence: a window of tokens at a time, or token by token for snapshots.
 
-Products with the state are in float32. Gates and the window's small system are in float64, which
-costs little and keeps a request's bits independent of where it lies in the batch.
+A step's windows are solved together. Products with the state are in float32. Gates and a window's
+small system are in float64, which costs little and keeps a request's bits independent of where it
+lies in the batch.
 """
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,14 +16,16 @@ import torch.nn.functional as F
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.rows import Rows
-from hybridstate.kernels.twins.batch import Batch, checkpoints, zero_padding
 from hybridstate.kernels.twins.states import (
-    advance,
-    ring_entries,
+    Change,
+    extend_rings,
+    num_unfolded,
+    read_state,
     round_state,
     state_at,
     store_state,
 )
+from hybridstate.kernels.twins.table import Row, checkpoints, lineage, rows_of, zero_padding
 from hybridstate.memory import prompt_chunk
 from hybridstate.mixers import KimiDelta, Mamba2, Mixer, MixerWeights
 
@@ -46,10 +52,14 @@ class Window(NamedTuple):
 
 
 def _load_window(mixer: Mixer, weights: MixerWeights, inputs: Inputs, tokens: Tensor) -> Window:
-    q, k, v = (values[tokens].transpose(1, 2).float().contiguous() for values in inputs[:3])
-    heads, b = mixer.value_heads, inputs[4]
-    raw = inputs[3][tokens].reshape(*tokens.shape, heads, -1).transpose(1, 2).double()
-    raw = raw + weights.dt_bias.reshape(heads, 1, -1)
+    """`tokens` is `[rows, T]`, of places in the packed inputs."""
+
+    def load(values: Tensor, heads: int) -> Tensor:
+        return values.index_select(0, places).view(*tokens.shape, heads, -1).transpose(1, 2)
+
+    heads, places, b = mixer.value_heads, tokens.flatten(), inputs[4]
+    q, k, v = (load(values, values.shape[1]).float().contiguous() for values in inputs[:3])
+    raw = load(inputs[3], heads).double() + weights.dt_bias.reshape(heads, 1, -1)
     rate, dt = weights.A_log.double().exp()[:, None, None], F.softplus(raw)
     if isinstance(mixer, Mamba2):
         dt = dt.clamp(*mixer.dt_limit)
@@ -58,7 +68,7 @@ def _load_window(mixer: Mixer, weights: MixerWeights, inputs: Inputs, tokens: Te
     bound = mixer.gate_lower_bound if isinstance(mixer, KimiDelta) else None
     g = -rate * dt if bound is None else bound * (rate * raw).sigmoid()
     assert b is not None
-    beta = b[tokens].transpose(1, 2)[..., None].double().sigmoid()
+    beta = load(b, heads).double().sigmoid()
     beta = beta * (2 if getattr(mixer, "double_beta", False) else 1)
     q_norm, k_norm = (
         (x.double().square().sum(-1, keepdim=True) + 1e-6)
@@ -74,39 +84,53 @@ def _finite(values: Tensor) -> Tensor:
     return values.nan_to_num(0.0, 0.0, 0.0)
 
 
-def _solve(mixer: Mixer, state: Tensor, window: Window, lineage: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's `d` and output, from the state before them. `lineage` is `[rows, T, T]`."""
+def _substitute(system: Tensor, d: Tensor, kept_as: torch.dtype) -> Tensor:
+    """Solve for `d`. A 16-bit ring's is rounded on the way, so that later tokens correct for it."""
+    if kept_as == torch.float32:
+        return torch.linalg.solve_triangular(system, d, upper=False, unitriangular=True)
+    for node in range(d.shape[2] - 1):
+        d[:, :, node] = d[:, :, node].to(kept_as)
+        d[:, :, node + 1 :] -= system[:, :, node + 1 :, node, None] * _finite(d[:, :, node, None])
+    return d
+
+
+def _solve(
+    mixer: Mixer,
+    read: Callable[[Tensor], Tensor],
+    window: Window,
+    lineage: Tensor,
+    kept_as: torch.dtype = torch.float32,
+) -> tuple[Tensor, Tensor]:
+    """Each token's `d` and output. `read(x)` is `S x` before them; `lineage` is `[rows, T, T]`."""
     size, lineage = lineage.shape[-1], lineage[:, None]
     # along[..., j, t, :] sums g over j's lineage from token t on: no sum is ever subtracted.
     along = torch.where(lineage[..., None], window.g[:, :, None].double(), 0)
     along = F.pad(along, (0, 0, 0, 1)).flip(3).cumsum(3).flip(3).exp_()
-    from_start, between = along[:, :, :, 0].float(), along[:, :, :, 1:]
+    from_start, between = along[:, :, :, 0].float(), along[:, :, None, :, 1:]
 
-    def couple(x: Tensor) -> tuple[Tensor, Tensor]:
-        """What `x` reads from the state, and its weight for each earlier token's `d`."""
-        if mixer.channel_decay:
-            weight = (between * window.k[:, :, None] * x[:, :, :, None]).sum(-1)
-            return (x * from_start) @ state.mT, weight
-        gram = window.per_value_head(x.double() @ window.k.double().mT)
-        read = state.view(*x.shape[:2], -1, x.shape[-1]) @ x.mT
-        return read.view(*state.shape[:3], size).mT * from_start, gram * between[..., 0]
+    # q and k go together, so that the state is read once. `weight` is for each earlier token's d.
+    x = torch.stack([window.q, window.k] if mixer.delta_rule else [window.q], 2)
+    if mixer.channel_decay:
+        weight = (between * window.k[:, :, None, None] * x[..., None, :]).sum(-1)
+    else:
+        gram = (x.flatten(2, 3).double() @ window.k.double().mT).unflatten(2, (-1, size))
+        weight = window.per_value_head(gram) * between[..., 0]
+    x = window.per_value_head(x).mul_(from_start[:, :, None])
+    seen = read(x.flatten(2, 3)).unflatten(2, (-1, size))
 
-    read, weight = couple(window.q)
-    out, mix = read * window.gain, _finite(torch.where(lineage, weight * window.gain, 0).float())
-    d = window.write * window.v
+    mix = _finite(torch.where(lineage, weight[:, :, 0] * window.gain, 0).float())
+    out, d = seen[:, :, 0] * window.gain, window.write * window.v
     if mixer.delta_rule:
-        read, weight = couple(window.k)
-        d -= window.erase * read
+        d -= window.erase * seen[:, :, 1]
     else:  # a key or a gate that is not finite spoils `d` here too
         d += 0 * window.per_value_head(window.k.sum(-1, keepdim=True)) * from_start
     # A zero weight does not stop NaN, so it is taken out here and given back to its heirs below.
-    clean = bool(d.sum().isfinite())
+    clean = math.isfinite(d.sum())
     broken, d = (None, d) if clean else (~d.isfinite(), _finite(d))
     if mixer.delta_rule:
-        system = _finite(torch.where(lineage, weight * window.erase, 0))
-        d = torch.linalg.solve_triangular(system, d.double(), upper=False, unitriangular=True)
-        d = d.float().contiguous()
-    out = out + mix @ (d if clean and d.sum().isfinite() else _finite(d))
+        system = _finite(torch.where(lineage, weight[:, :, 1] * window.erase, 0))
+        d = _substitute(system, d.double(), kept_as).float().contiguous()
+    out = out + mix @ (d if clean and math.isfinite(d.sum()) else _finite(d))
     if broken is not None:
         heirs = lineage.float() @ broken.float() > 0
         d, out = d.masked_fill(heirs, torch.nan), out.masked_fill(heirs, torch.nan)
@@ -131,57 +155,53 @@ def verify(
     after_convolve: bool,
 ) -> None:
     zero_padding(rows, out)
-    batch = Batch.of(rows, table.VERIFY | table.EXTEND)
-    if not len(batch):
-        return
-    tokens, exists = batch.tokens(buffers.config.max_width)
-    window = _load_window(buffers._mixer, weights, inputs, tokens)
-    run = _verify_on_ring if buffers.config.rollback == "ring" else _verify_with_snapshots
-    result = _finish(weights, window, run(buffers, layer, batch, window, exists))
-    out[tokens[exists]] = result[exists].to(out.dtype)
-
-
-def _verify_on_ring(
-    buffers: Buffers, layer: int, batch: Batch, window: Window, exists: Tensor
-) -> Tensor:
+    batch = rows_of(rows, rows.kinds & (table.VERIFY | table.EXTEND))
     size = buffers.config.max_width
-    state = state_at(buffers, layer, batch, batch.position)
-    pending = batch.position - buffers["folded"][layer, batch.ring, 0, 0]
-    full = pending + batch.width > buffers.config.history
-    if full.any():
-        folding = Batch(batch.fields[full])
-        state[full] = store_state(buffers, layer, folding, state[full], folding.position).float()
-    d, out = _solve(buffers._mixer, state, window, batch.lineage(size))
-    for name, values in (("ring_d", d), ("ring_k", window.k), ("ring_g", window.g)):
-        ring = buffers[name][layer]
-        rings, heads, entries = ring_entries(batch, batch.position, size, ring)
-        new = values.transpose(1, 2)[exists].to(ring.dtype)
-        ring[rings.expand_as(entries)[exists], heads, entries[exists]] = new
+    if not batch:
+        return
+    # Every window is `max_width` wide, so that its arithmetic does not depend on its neighbours.
+    places = [[row.first + node * (node < row.width) for node in range(size)] for row in batch]
+    window = _load_window(buffers._mixer, weights, inputs, torch.tensor(places, device=out.device))
+    run = _verify_on_ring if buffers.config.rollback == "ring" else _verify_with_snapshots
+    results = _finish(weights, window, run(buffers, layer, batch, window))
+    for row, result in zip(batch, results.unbind(), strict=True):
+        out[row.tokens] = result[: row.width]
+
+
+def _verify_on_ring(buffers: Buffers, layer: int, batch: list[Row], window: Window) -> Tensor:
+    def read(x: Tensor) -> Tensor:
+        return torch.stack([read_state(buffers, layer, row, x[i]) for i, row in enumerate(batch)])
+
+    config = buffers.config
+    for row in batch:
+        if num_unfolded(buffers, layer, row, row.position) + row.width > config.history:
+            state = state_at(buffers, layer, row, row.position)
+            store_state(buffers, layer, row, state, row.position)
+    trees = lineage([row.masks() for row in batch], config.max_width, buffers.device)
+    d, out = _solve(buffers._mixer, read, window, trees, buffers["ring_d"].dtype)
+    for index, row in enumerate(batch):
+        extend_rings(buffers, layer, row, (d[index], window.k[index], window.g[index]))
     return out
 
 
 def _verify_with_snapshots(
-    buffers: Buffers, layer: int, batch: Batch, window: Window, exists: Tensor
+    buffers: Buffers, layer: int, batch: list[Row], window: Window
 ) -> Tensor:
-    stored, snapshots = buffers["ssm"][layer], buffers["snapshots"][layer]
-    lineage, out = batch.lineage(buffers.config.max_width), torch.zeros_like(window.v)
-    window = window._replace(q=window.per_value_head(window.q), k=window.per_value_head(window.k))
-    for node in range(int(batch.width.max())):
-        live = exists[:, node]
-        q, k, v, g, write, erase, gain = (values[live, :, node, None] for values in window)
-        if node == 0:
-            state = stored[batch.slot].float()
-        else:
-            parent = (lineage[live, node, :node] * batch.count(node)).amax(1)
-            state = snapshots[batch.ring[live], parent].float()
-        state *= g.double().exp().float()
-        state += (write * v - erase * (state * k).sum(-1)[:, :, None]).mT * k
-        out[live, :, node] = gain[:, :, 0] * (state * q).sum(-1)
-        state = round_state(buffers, layer, state, (batch.position + lineage[:, node].sum(1))[live])
-        last = ((batch.kind == table.EXTEND) & (batch.width == node + 1))[live]
-        snapshots[batch.ring[live][~last], node] = state[~last]
-        stored[batch.slot[live][last]] = state[last]
-    return out
+    out, decays = torch.zeros_like(window.v), window.g.double().exp().float()
+    q, k = window.per_value_head(window.q), window.per_value_head(window.k)
+    columns = q, k, window.write * window.v, decays, window.erase
+    for index, row in enumerate(batch):
+        stored, snapshots = buffers["ssm"][layer, row.slot], buffers["snapshots"][layer, row.ring]
+        nodes = zip(
+            row.parents(), row.masks(), *(x[index].split(1, 1) for x in columns), strict=False
+        )
+        for node, (parent, mask, query, key, written, decay, erase) in enumerate(nodes):
+            state = (snapshots[parent] if node else stored) * decay
+            state += (written - erase * (state * key).sum(-1)[:, None]).mT * key
+            out[index, :, node] = (state * query).sum(-1)
+            target = stored if node + 1 == row.kept else snapshots[node]
+            target.copy_(round_state(buffers, layer, state, row.position + mask.bit_count()))
+    return out * window.gain
 
 
 @torch.no_grad()
@@ -190,17 +210,19 @@ def prefill(
 ) -> None:
     mixer, size = buffers._mixer, prompt_chunk(buffers.config)
     chain = torch.ones(1, size, size, dtype=torch.bool, device=buffers.device).tril()
-    for row in Batch.of(rows, table.PROMPT).each():
+    for row in rows_of(rows, rows.kinds & table.PROMPT):
         state, marks = state_at(buffers, layer, row, row.position), checkpoints(buffers, rows, row)
-        for chunk, tokens in enumerate(row.tokens(int(row.width))[0].split(size, 1)):
+        places = torch.arange(row.first, row.first + row.width, device=buffers.device)
+        for chunk, tokens in enumerate(places[None].split(size, 1)):
             window, count = _load_window(mixer, weights, inputs, tokens), tokens.shape[1]
-            d, result = _solve(mixer, state, window, chain[:, :count, :count])
-            out[tokens] = _finish(weights, window, result).to(out.dtype)
-            keys = window.per_value_head(window.k)
+            read = partial(torch.matmul, other=state.mT)
+            d, result = _solve(mixer, read, window, chain[:, :count, :count])
+            out[row.first + chunk * size :][:count] = _finish(weights, window, result)[0]
+            taken = d[0], window.k[0], window.g[0]
             for kept, slot in marks:
                 if 0 < (inside := kept - chunk * size) <= count:
-                    early = advance(state.clone(), *(x[:, :, :inside] for x in (d, keys, window.g)))
-                    early = round_state(buffers, layer, early, row.position + kept)
-                    buffers["ssm"][layer, slot] = early[0]
-            advance(state, d, keys, window.g)
+                    early = Change.of(*(x[:, :inside] for x in taken)).apply(state)
+                    position = row.position + kept
+                    buffers["ssm"][layer, slot] = round_state(buffers, layer, early, position)
+            state = Change.of(*taken).apply(state)
         store_state(buffers, layer, row, state, row.position + row.width)

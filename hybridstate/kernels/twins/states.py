@@ -1,25 +1,52 @@
-"""Whole states: folding a ring into one, rounding it, and moving what a commit keeps."""
+"""Whole states: reading one through its ring, folding and rounding it, and what a commit moves.
+
+A state is far larger than a step's tokens, so each is used where it lies, one row at a time.
+"""
+
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from hybridstate.kernels import rounding
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.rows import Rows
-from hybridstate.kernels.twins.batch import Batch, bits, checkpoints
-from hybridstate.kernels.twins.convolution import window_entries
+from hybridstate.kernels.twins.convolution import load_inputs, store_inputs
+from hybridstate.kernels.twins.table import Row, checkpoints, entries, rows_of
 
 Tensor = torch.Tensor
+RINGS = ("ring_d", "ring_k", "ring_g")
+ALIGNMENT = 64  # the last bits of a product may depend on its operands' alignment
 
 
-def round_state(buffers: Buffers, layer: int, state: Tensor, position: Tensor) -> Tensor:
-    """`[rows, HV, V, K]` in the state's dtype. `position` seeds each row's stochastic rounding."""
+class Change(NamedTuple):
+    """What some tokens do to a state: `S·decay + dᵀ k`. Each is `[HV, tokens or 1, _]`."""
+
+    decay: Tensor
+    d: Tensor
+    k: Tensor
+
+    @classmethod
+    def of(cls, d: Tensor, k: Tensor, g: Tensor) -> "Change":
+        sums = F.pad(g, (0, 0, 0, 1)).flip(1).cumsum(1, dtype=torch.float64).flip(1)
+        to_end = sums.exp_().float()
+        decayed = k[:, None] * to_end[:, 1:].unflatten(0, (len(k), -1))
+        return cls(to_end[:, :1], d.float(), decayed.flatten(0, 1))
+
+    def apply(self, state: Tensor) -> Tensor:
+        """A new float32 state."""
+        return (state * self.decay).baddbmm_(self.d.mT, self.k)
+
+
+def round_state(buffers: Buffers, layer: int, state: Tensor, position: int) -> Tensor:
+    """`state` in the dtype that is stored. `position` seeds stochastic rounding."""
     dtype = buffers.config.state_dtype
     if not buffers.config.stochastic_rounding:
         return state.to(dtype)
-    element = torch.arange(state[0].numel(), device=state.device).view(state.shape[1:])
+    element = torch.arange(state.numel(), device=state.device).view(state.shape)
     seed = position * rounding.POSITION_FACTOR + layer * rounding.LAYER_FACTOR
-    noise = (element + seed[:, None, None, None]) & 0xFFFFFFFF
+    noise = (element + seed) & 0xFFFFFFFF
     for factor in (rounding.FIRST_MIX, rounding.SECOND_MIX):
         noise = (noise ^ noise >> 16) * factor & 0xFFFFFFFF
     fraction_bits, least = rounding.SPACING[dtype]
@@ -28,119 +55,103 @@ def round_state(buffers: Buffers, layer: int, state: Tensor, position: Tensor) -
     return ((state / step + (noise >> 20) / 4096).floor() * step).to(dtype)
 
 
-def decay_to_end(g: Tensor) -> tuple[Tensor, Tensor]:
-    """For `g` of `[..., tokens, G]`: the decay from after each token to the end, and in all."""
-    later = (
-        torch.cat([g, torch.zeros_like(g[..., :1, :])], -2).double().flip(-2).cumsum(-2).flip(-2)
+def num_unfolded(buffers: Buffers, layer: int, row: Row, position: int) -> int:
+    return position - int(buffers["folded"][layer, row.ring, 0, 0]) if "folded" in buffers else 0
+
+
+def _unfolded(buffers: Buffers, layer: int, row: Row, position: int) -> Change | None:
+    """From the row's stored state to `position`."""
+    count = num_unfolded(buffers, layer, row, position)
+    if not 0 < count <= buffers.config.history:  # more means that a replay was missed
+        return None
+    return Change.of(
+        *(
+            ring.index_select(1, entries(position - count, count, ring.shape[1], ring.device))
+            for ring in (buffers[name][layer, row.ring] for name in RINGS)
+        )
     )
-    decay = later.exp().float()
-    return decay[..., 1:, :], decay[..., :1, :]
 
 
-def advance(state: Tensor, d: Tensor, k: Tensor, g: Tensor) -> Tensor:
-    """Move float32 `state`, `[rows, HV, V, K]`, past tokens with `d`, `k` and `g`, in place."""
-    to_end, total = decay_to_end(g)
-    state.mul_(total).flatten(0, 1).baddbmm_(d.mT.flatten(0, 1), (k * to_end).flatten(0, 1))
-    return state
+def extend_rings(buffers: Buffers, layer: int, row: Row, tokens: tuple[Tensor, ...]) -> None:
+    """Store the row's `d`, `k` and `g`, each `[heads, width or more, _]`."""
+    for name, values in zip(RINGS, tokens, strict=True):
+        ring = buffers[name][layer, row.ring]
+        index = entries(row.position, row.width, ring.shape[1], ring.device)
+        ring.index_copy_(1, index, values[:, : row.width].to(ring.dtype))
 
 
-def ring_entries(
-    batch: Batch, start: Tensor, size: int, ring: Tensor
-) -> tuple[Tensor, slice, Tensor]:
-    """The index of `size` entries from `start` in a ring; gives `[rows, size, heads, _]`."""
-    return batch.ring[:, None], slice(None), (start[:, None] + batch.count(size)) % ring.shape[2]
+def state_at(buffers: Buffers, layer: int, row: Row, position: int) -> Tensor:
+    """A new float32 state: the stored one with its ring folded in as far as `position`."""
+    stored, change = buffers["ssm"][layer, row.slot], _unfolded(buffers, layer, row, position)
+    return stored.to(torch.float32, copy=True) if change is None else change.apply(stored)
 
 
-def state_at(buffers: Buffers, layer: int, batch: Batch, position: Tensor) -> Tensor:
-    """The rows' float32 states at `position`: the stored ones with their rings folded in."""
-    state = buffers["ssm"][layer].index_select(0, batch.slot).float()
-    if "folded" not in buffers:
-        return state
-    folded, size = buffers["folded"][layer, batch.ring, 0, 0].long(), buffers.config.history
-    live = (batch.count(size) < (position - folded)[:, None])[..., None, None]
-    if not live.any():
-        return state
-    d, k, g = (
-        torch.where(live, ring[ring_entries(batch, folded, size, ring)], 0).float().transpose(1, 2)
-        for ring in (buffers[name][layer] for name in ("ring_d", "ring_k", "ring_g"))
-    )
-    return advance(state, d, k.repeat_interleave(d.shape[1] // k.shape[1], 1), g)
+def read_state(buffers: Buffers, layer: int, row: Row, x: Tensor) -> Tensor:
+    """`S x` where the row starts, for `x` of `[HV, n, K]`, without making that state."""
+    stored, change = buffers["ssm"][layer, row.slot], _unfolded(buffers, layer, row, row.position)
+    state = stored.to(torch.float32, copy=stored.data_ptr() % ALIGNMENT != 0)
+    if change is None:
+        return x @ state.mT
+    return (x @ change.k.mT @ change.d).add_((x * change.decay) @ state.mT)
 
 
-def store_state(
-    buffers: Buffers, layer: int, batch: Batch, state: Tensor, position: Tensor
-) -> Tensor:
-    """Make `state` the rows' stored one, with nothing left to fold. Returns it as stored."""
-    stored = round_state(buffers, layer, state, position)
-    buffers["ssm"][layer, batch.slot] = stored
+def store_state(buffers: Buffers, layer: int, row: Row, state: Tensor, position: int) -> None:
+    """Make `state` the row's stored one, with nothing left to fold."""
+    buffers["ssm"][layer, row.slot] = round_state(buffers, layer, state, position)
+    _mark_folded(buffers, layer, row, position)
+
+
+def _mark_folded(buffers: Buffers, layer: int, row: Row, position: int) -> None:
     if "folded" in buffers:
-        buffers["folded"][layer, batch.ring] = position[:, None, None].int()
-    return stored
-
-
-def _window_at(buffers: Buffers, layer: int, batch: Batch, position: Tensor) -> Tensor:
-    ring = buffers["conv_ring"][layer]
-    return ring[window_entries(batch, position, buffers._mixer.conv_width - 1, ring.shape[1])].mT
+        buffers["folded"][layer, row.ring] = position
 
 
 def fold(buffers: Buffers, layers: range, rows: Rows, into: tuple[Tensor, Tensor] | None) -> None:
-    batch = Batch.of(rows, rows.kinds)
-    for layer in layers if len(batch) else ():
-        state = state_at(buffers, layer, batch, batch.position)
-        window = _window_at(buffers, layer, batch, batch.position)
-        if into is None:
-            store_state(buffers, layer, batch, state, batch.position)
-            buffers["conv"][layer, batch.slot] = window
-        else:
-            into[0][layer] = window
-            into[1][layer] = round_state(buffers, layer, state, batch.position)
+    for row in rows_of(rows, rows.kinds):
+        for layer in layers:
+            state = state_at(buffers, layer, row, row.position)
+            window = load_inputs(buffers, layer, row, row.position).T
+            if into is None:
+                store_state(buffers, layer, row, state, row.position)
+                buffers["conv"][layer, row.slot] = window
+            else:
+                into[0][layer, row.number] = window
+                into[1][layer, row.number] = round_state(buffers, layer, state, row.position)
 
 
 def adopt(buffers: Buffers, layer: int, rows: Rows) -> None:
-    batch, ring = Batch.of(rows, rows.kinds), buffers["conv_ring"][layer]
-    end = batch.position + batch.width
-    entries = window_entries(batch, end, buffers._mixer.conv_width - 1, ring.shape[1])
-    ring[entries] = buffers["conv"][layer, batch.slot].mT
-    if "folded" in buffers:
-        buffers["folded"][layer, batch.ring] = end[:, None, None].int()
-
-
-def _path(buffers: Buffers, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-    """Every kept token as its row, its node, and its place on the path."""
-    kept = bits(batch.fields[:, table.PATH], buffers.config.max_width)
-    row, node = kept.nonzero(as_tuple=True)
-    return row, node, kept.cumsum(1)[row, node] - 1
+    for row in rows_of(rows, rows.kinds):
+        store_inputs(buffers, layer, row, buffers["conv"][layer, row.slot].T)
+        _mark_folded(buffers, layer, row, row.position + row.width)
 
 
 def gather_paths(buffers: Buffers, rows: Rows) -> None:
-    batch = Batch.of(rows._replace(kinds=table.SPENT), table.SPENT)
-    row, node, place = _path(buffers, batch)
-    row, node, place = (values[node != place] for values in (row, node, place))
-    rings = [buffers[name] for name in ("ring_d", "ring_k", "ring_g") if name in buffers]
-    for ring in (*rings, buffers["conv_ring"][:, :, None]):
-        source, target = ((batch.position[row] + at) % ring.shape[3] for at in (node, place))
-        ring[:, batch.ring[row], :, target] = ring[:, batch.ring[row], :, source]
+    rings = [buffers[name] for name in RINGS if name in buffers]
+    for row in rows_of(rows, table.SPENT):
+        path = row.path()
+        if path == list(range(len(path))):
+            continue
+        for ring in (*rings, buffers["conv_ring"][:, :, None]):
+            own = ring[:, row.ring]
+            places = entries(row.position, row.width, own.shape[2], own.device)
+            own[:, :, places[: len(path)]] = own[:, :, places[path]]
 
 
 def restore_snapshots(buffers: Buffers, rows: Rows) -> None:
-    batch = Batch.of(rows._replace(kinds=table.SPENT), table.SPENT)
-    row, node, place = _path(buffers, batch)
-    last = place == batch.fields[row, table.KEPT] - 1
-    row, node = row[last], node[last]
-    buffers["ssm"][:, batch.slot[row]] = buffers["snapshots"][:, batch.ring[row], node]
+    for row in rows_of(rows, table.SPENT):
+        if row.kept:
+            buffers["ssm"][:, row.slot] = buffers["snapshots"][:, row.ring, row.path()[-1]]
 
 
 def checkpoint(buffers: Buffers, rows: Rows) -> None:
-    for row in Batch.of(rows, rows.kinds).each():
+    for row in rows_of(rows, rows.kinds):
         for kept, slot in checkpoints(buffers, rows, row):
             position = row.position + kept
             for layer in range(len(buffers.config.layers)):
-                if "snapshots" in buffers and kept < row.fields[0, table.KEPT]:
-                    node = _path(buffers, row)[1][kept - 1] if row.kind == table.SPENT else kept - 1
-                    state = buffers["snapshots"][layer, row.ring, node]
+                if "snapshots" in buffers and kept < row.kept:
+                    state = buffers["snapshots"][layer, row.ring, row.path()[kept - 1]]
                 else:
-                    state = round_state(
-                        buffers, layer, state_at(buffers, layer, row, position), position
-                    )
-                buffers["ssm"][layer, slot] = state[0]
-                buffers["conv"][layer, slot] = _window_at(buffers, layer, row, position)[0]
+                    state = state_at(buffers, layer, row, position)
+                    state = round_state(buffers, layer, state, position)
+                buffers["ssm"][layer, slot] = state
+                buffers["conv"][layer, slot] = load_inputs(buffers, layer, row, position).T
