@@ -36,15 +36,19 @@ def measure_host(
     requests: int,
     mode: Literal["eager", "list", "graph"] = "eager",
     *,
+    changing: bool = False,
     device: str = "cuda",
     repeats: int = 5,
 ) -> dict[str, float]:
-    """Counts are a device tensor ("eager"), a list, or read by a captured `promote` ("graph")."""
+    """Counts are a device tensor ("eager"), a list, or read by a captured `promote` ("graph").
+
+    A `changing` batch has another order of requests and other widths in every step.
+    """
     config = CacheConfig(MIXER, [0], max_requests=requests, max_width=WIDTH)
     inputs = Inputs(MIXER, requests * WIDTH, config.dtype, device)
-    counts = [1 + request % WIDTH for request in range(requests)]
+    least = WIDTH - changing
+    counts = [1 + request % least for request in range(requests)]
     accepted = counts if mode == "list" else torch.tensor(counts, dtype=torch.int32, device=device)
-    rows = [Verify(request, WIDTH) for request in range(requests)]
     RecurrentCacheManager(config, device)  # imports the back end, which is not to be counted
     tracemalloc.start()
     cache = RecurrentCacheManager(config, device)
@@ -53,20 +57,28 @@ def measure_host(
     python_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
 
+    def batch(number: int) -> list[Verify]:
+        shift = number * changing
+        return [
+            Verify((row + shift) % requests, least if (row + shift) % 3 else WIDTH)
+            for row in range(requests)
+        ]
+
     def layer(step: Step) -> None:
-        cache.forward(step, 0, inputs.weights, inputs.x, inputs.a, inputs.b)
+        cache.forward(step, 0, inputs.weights, *inputs.tokens(slice(step.num_tokens)))
 
     def whole(step: Step) -> None:
         layer(step)
         cache.promote(step, accepted)
 
     frame = cache.frame(requests, WIDTH) if mode == "graph" else None
-    whole(cache.begin_step(rows, frame=frame))
+    whole(cache.begin_step(batch(0), frame=frame))
     if frame is not None:
         cache.begin_step([], frame=frame)
         replay = capture(lambda: whole(frame.step), device)
     begins, promotes = [], []
-    for _ in range(1 + STEPS_PER_REPEAT * repeats):
+    for number in range(1, 2 + STEPS_PER_REPEAT * repeats):
+        rows = batch(number)
         with _without_sync(device):
             start = time.perf_counter()
             step = cache.begin_step(rows, frame=frame)

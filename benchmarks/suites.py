@@ -128,7 +128,8 @@ def host() -> Iterator[Cell]:
     modes = {"ours": "eager", "ours-list": "list", "ours-graph": "graph"}
     for requests in (256, 2560):
         contestants = {name: partial(measure_host, requests, mode) for name, mode in modes.items()}
-        targets = [Target(name, (), 1.0, 150 * requests / 256) for name in modes]
+        contestants["ours-changing"] = partial(measure_host, requests, changing=True)
+        targets = [Target(name, (), 1.0, 150 * requests / 256) for name in contestants]
         yield Cell(f"{requests} requests", contestants, targets)
 
 

@@ -65,6 +65,7 @@ def test_prompts_host_and_offload(device):
     for mode in ("eager", "list", "graph"):
         result = measure_host(8, mode, device=device, repeats=1)
         assert result["us"] >= result["begin_us"] > 0
+    assert measure_host(8, changing=True, device=device, repeats=1)["us"] > 0
     for outward in (True, False):
         measure = partial(measure_offload, GDN, 2, outward, layers=3, device=device, repeats=1)
         assert measure()["bytes"] == measure(plain=True)["bytes"] == 2 * 3 * (8192 + 768)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hybrid_rig import MIXER, Rig, config, text
 
-from hybridstate import Extend, StepError, Verify
+from hybridstate import Extend, StepError, Verify, kernels
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
@@ -56,8 +56,43 @@ def test_a_call_whose_result_is_unused_still_runs_and_sizes_may_change(device):
     for number, size in enumerate([2, 3, 5, 12]):
         tokens, start = text(size, size), len(rig.history["a"])
         with torch.compiler.set_stance("fail_on_recompile" if number > 1 else "default"):
-            step = rig.cache.begin_step([Extend("a", size)])
+            with torch.inference_mode():
+                step = rig.cache.begin_step([Extend("a", size)])
             positions = layer(step, *(values[tokens] for values in rig.mixer_inputs))
         assert positions.tolist() == list(range(start, start + size))
         rig.history["a"] += tokens
     rig.assert_all_right()
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_the_kernels_compile_without_a_manager(compiler, device):
+    torch.compiler.reset()
+    rig = Rig(config(layers=[0], attention=None), device)
+    weights = rig.weights[0]
+
+    def layer(buffers, rows, counts, x, a, b):
+        mixed = kernels.convolve(buffers, 0, rows, weights, x)
+        arguments = buffers, 0, rows, weights, *MIXER.split(mixed), a, b
+        out = kernels.prefill(*arguments, out=kernels.verify(*arguments))
+        kernels.commit(buffers, rows, counts)
+        return out
+
+    def serve(run):
+        buffers, outputs = kernels.Buffers(rig.config, device), []
+        slots, final = torch.tensor([1, 0]).to(device), torch.tensor([True, False]).to(device)
+        kernels.reset(buffers, 0)
+        kernels.reset(buffers, 1)
+        for number, sizes in enumerate([(11, 4), (2, 3), (20, 8)]):
+            widths, counts = torch.tensor([sizes, (0, 2)], device=device)
+            rows = kernels.begin(buffers, slots, widths, num_tokens=sum(sizes), final=final)
+            inputs = [values[text(sum(sizes), number)] for values in rig.mixer_inputs]
+            with torch.compiler.set_stance("fail_on_recompile" if number > 1 else "default"):
+                outputs.append(run(buffers, rows, counts.clone(), *inputs))
+        kernels.check(buffers)
+        assert buffers["committed"][:2].tolist() == [6, 33]
+        kernels.commit(buffers, rows, counts)
+        with pytest.raises(StepError, match="promoted twice"):
+            kernels.check(buffers)
+        return torch.cat(outputs)
+
+    assert torch.equal(serve(torch.compile(layer, fullgraph=True, backend=compiler)), serve(layer))

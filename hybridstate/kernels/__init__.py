@@ -5,18 +5,10 @@ shapes and ranges, but not the order of calls: that is the managers' job.
 """
 
 from hybridstate.kernels.buffers import Buffers
-from hybridstate.kernels.functions import (
-    begin,
-    check,
-    commit,
-    convolve,
-    fold,
-    prefill,
-    reset,
-    verify,
-)
-from hybridstate.kernels.rows import Rows
 from hybridstate.kernels.compiling import warmup
+from hybridstate.kernels.functions import begin, check, commit, fold, reset
+from hybridstate.kernels.layers import convolve, prefill, verify
+from hybridstate.kernels.rows import Rows
 
 __all__ = [
     "Buffers",

@@ -12,6 +12,7 @@ import torch
 
 from hybridstate.config import CacheConfig
 from hybridstate.errors import CapacityError, ConfigError, StepError
+from hybridstate.kernels.traced import handle_of
 from hybridstate.memory import BufferSpec
 from hybridstate.mixers import Mixer
 
@@ -39,6 +40,7 @@ class Buffers:
         self._module: ModuleType = importlib.import_module(
             "hybridstate.kernels." + {"triton": "gpu", "torch": "twins"}[self.backend]
         )
+        self._handle = handle_of(self)
         self._layers = {layer: index for index, layer in enumerate(config.layers)}
         #: What the back end worked out once about these tensors.
         self._prepared: Any = None

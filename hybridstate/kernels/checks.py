@@ -31,6 +31,12 @@ def check_tensor(
         raise StepError(f"{name} is on {tensor.device}; move it to the cache's device, {device}")
 
 
+def check_parents(buffers: Buffers, parents: torch.Tensor, count: int) -> None:
+    width = parents.shape[-1] if isinstance(parents, torch.Tensor) and parents.ndim else 1
+    width = min(max(width, 1), buffers.config.max_width)
+    check_tensor("parents", parents, (count, width), INDEX_DTYPES, buffers.device)
+
+
 def check_convolution(
     buffers: Buffers, tokens: int, weights: MixerWeights, x: torch.Tensor
 ) -> None:

@@ -1,6 +1,6 @@
-"""The kernels behind one set of checks. Each hands its work to the buffers' back end.
+"""The kernels that open and close a step, behind their checks.
 
-`layer` is always the model's layer number. Nothing here waits for the device, except `check`.
+Each hands its work to the buffers' back end. Nothing here waits for the device, except `check`.
 """
 
 from collections.abc import Callable
@@ -11,17 +11,10 @@ from hybridstate.config import MAX_LENGTH
 from hybridstate.errors import CapacityError, StepError, whole_number
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
-from hybridstate.kernels.checks import (
-    INDEX_DTYPES,
-    check_convolution,
-    check_gates,
-    check_heads,
-    check_tensor,
-    output,
-)
+from hybridstate.kernels.checks import INDEX_DTYPES, check_parents, check_tensor
 from hybridstate.kernels.rows import Accepted, Rows
+from hybridstate.kernels.traced import trace, traceable
 from hybridstate.memory import prompt_chunk
-from hybridstate.mixers import MixerWeights
 
 Tensor = torch.Tensor
 
@@ -149,127 +142,7 @@ def _describe(
     return staged
 
 
-def check_parents(buffers: Buffers, parents: Tensor, count: int) -> None:
-    width = parents.shape[-1] if isinstance(parents, Tensor) and parents.ndim else 1
-    width = min(max(width, 1), buffers.config.max_width)
-    check_tensor("parents", parents, (count, width), INDEX_DTYPES, buffers.device)
-
-
-def convolve(
-    buffers: Buffers,
-    layer: int,
-    rows: Rows,
-    weights: MixerWeights,
-    x: Tensor,
-    *,
-    out: Tensor | None = None,
-) -> Tensor:
-    """The causal convolution and SiLU of every row of `x`, `[tokens, conv_dim]`."""
-    index = buffers._index(layer)
-    check_convolution(buffers, rows.num_tokens, weights, x)
-    out = output(buffers, out, x.shape, (x,))
-    if rows.num_tokens:
-        buffers._module.convolve(buffers, index, rows, weights, x, out)
-    return out
-
-
-def verify(
-    buffers: Buffers,
-    layer: int,
-    rows: Rows,
-    weights: MixerWeights,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor | None,
-    *,
-    out: Tensor | None = None,
-) -> Tensor:
-    """The recurrence for rows of at most `max_width` tokens. Other outputs are not written."""
-    return recur(buffers, layer, _only(rows, table.WINDOWS), weights, q, k, v, a, b, out)
-
-
-def prefill(
-    buffers: Buffers,
-    layer: int,
-    rows: Rows,
-    weights: MixerWeights,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor | None,
-    *,
-    out: Tensor | None = None,
-) -> Tensor:
-    """The recurrence for final rows longer than `max_width`. Other outputs are not written."""
-    return recur(buffers, layer, _only(rows, table.PROMPT), weights, q, k, v, a, b, out)
-
-
-def _only(rows: Rows, kinds: int) -> Rows:
-    return rows._replace(kinds=rows.kinds & kinds)
-
-
-def recur(
-    buffers: Buffers,
-    layer: int,
-    rows: Rows,
-    weights: MixerWeights,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor | None,
-    out: Tensor | None,
-) -> Tensor:
-    """`verify` and `prefill`, each on its own rows."""
-    index = buffers._index(layer)
-    check_heads(buffers, rows.num_tokens, q, k, v)
-    check_gates(buffers, rows.num_tokens, weights, a, b)
-    out = output(buffers, out, v.shape, (q, k, v, a) if b is None else (q, k, v, a, b))
-    _recur(buffers, index, rows, weights, (q, k, v, a, b), out, after_convolve=False)
-    return out
-
-
-def forward(
-    buffers: Buffers,
-    layer: int,
-    rows: Rows,
-    weights: MixerWeights,
-    x: Tensor,
-    a: Tensor,
-    b: Tensor | None,
-    out: Tensor | None,
-) -> Tensor:
-    """`convolve` into the workspace, then `recur`, with every check before the first launch."""
-    index, mixer, tokens = buffers._index(layer), buffers._mixer, rows.num_tokens
-    check_convolution(buffers, tokens, weights, x)
-    check_gates(buffers, tokens, weights, a, b)
-    shape = (tokens, mixer.value_heads, mixer.value_dim)
-    out = output(buffers, out, shape, (x, a) if b is None else (x, a, b))
-    if tokens:
-        mixed = buffers["convolved"][:tokens]
-        buffers._module.convolve(buffers, index, rows, weights, x, mixed)
-        _recur(buffers, index, rows, weights, (*mixer.split(mixed), a, b), out, after_convolve=True)
-    return out
-
-
-def _recur(
-    buffers: Buffers,
-    index: int,
-    rows: Rows,
-    weights: MixerWeights,
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None],
-    out: Tensor,
-    after_convolve: bool,
-) -> None:
-    if rows.num_tokens and rows.kinds & table.WINDOWS:
-        buffers._module.verify(buffers, index, rows, weights, inputs, out, after_convolve)
-    if rows.num_tokens and rows.kinds & table.PROMPT:
-        buffers._module.prefill(buffers, index, rows, weights, inputs, out)
-
-
+@traceable
 def commit(
     buffers: Buffers,
     rows: Rows,
@@ -281,6 +154,9 @@ def commit(
 
     An entry out of range keeps nothing, and `check` reports it.
     """
+    if torch.compiler.is_compiling():
+        trace("commit", (buffers, rows, num_accepted, leaves))
+        return
     if num_accepted is None and leaves is None:
         raise StepError("commit needs num_accepted or leaves")
     if rows.trees and leaves is None:

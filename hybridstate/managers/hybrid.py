@@ -11,10 +11,10 @@ from hybridstate.errors import ConfigError, StepError, whole_number
 from hybridstate.kernels.checks import check_tensor, output
 from hybridstate.kernels.functions import resume
 from hybridstate.kernels.paged import MAX_HEAD_DIM
+from hybridstate.kernels.traced import trace, traceable
 from hybridstate.managers.recurrent import RecurrentCacheManager
 from hybridstate.managers.rows import Plan
 from hybridstate.managers.step import ATTEND, Step
-from hybridstate.managers.traced import trace
 from hybridstate.mixers import MAX_HEADS, Attention
 
 Tensor = torch.Tensor
@@ -53,6 +53,7 @@ class HybridCacheManager(RecurrentCacheManager):
         super().warmup()
         self._kernels.warmup(self.buffers, heads)
 
+    @traceable
     def attend(
         self,
         step: Step,
@@ -69,7 +70,8 @@ class HybridCacheManager(RecurrentCacheManager):
         A token sees its request's committed tokens, its ancestors in the row, and itself.
         """
         if torch.compiler.is_compiling():
-            return trace(self, "attend", step, layer, None, (q, k, v), q.shape, out, scale)
+            arguments = self, step, layer, q, k, v, scale
+            return trace("HybridCacheManager.attend", arguments, q.shape, out)
         attention, dtypes = self._attention, (self.config.dtype,)
         try:
             index = self._attention_layers[layer]

@@ -1,15 +1,19 @@
 """The counts and leaves handed to `promote`, checked and put where the kernels can read them."""
 
+import struct
 from collections.abc import Sequence
+from operator import countOf
 from typing import Any
 
 import numpy as np
 import torch
 
 from hybridstate.errors import StepError, whole_number
+from hybridstate.kernels import rows as table
 from hybridstate.kernels.checks import INDEX_DTYPES, check_tensor
 from hybridstate.kernels.functions import keep
 from hybridstate.kernels.rows import Accepted
+from hybridstate.managers.rows import int64s
 from hybridstate.managers.step import Step, capturing
 from hybridstate.managers.steps import Steps
 from hybridstate.memory import REPORT_LAG
@@ -33,43 +37,44 @@ class Promoter:
         plan, frame, device = step._plan, step._frame, self._buffers.device
         if counts is None and leaves is None:
             raise StepError(f"give {count_name} or {leaf_name}, with an entry for each Verify row")
-        trees = step._device_trees or plan.trees or (frame is not None and frame._captured_trees)
-        if trees and leaves is None:
+        if leaves is None and (plan.trees or step._has_device_trees):
             raise StepError(
                 f"a count does not say which branch of a tree was accepted; pass {leaf_name}"
             )
+        tensors: list[Any] = list(given.values())
         on_host: dict[str, np.ndarray] = {}
         for name, values in given.items():
             if isinstance(values, torch.Tensor) and (values.is_cuda or device.type == "cpu"):
                 check_tensor(name, values, (values.numel(),), INDEX_DTYPES, device)
             elif values is not None:
                 on_host[name] = self._host_entries(name, values)
-        entries = slice(None) if first_row is None else np.flatnonzero(plan.waits) - first_row
+        if not on_host:
+            return keep(self._buffers, step._launch, Accepted._make([*tensors, first_row]))
+
+        # From here on, arrays have one entry per Verify row whose request is still held.
+        numbers = (plan.waits & step._live).nonzero()[0]
+        entries = plan.fields[:, table.VERIFIES_BEFORE][numbers]
+        if first_row is not None:
+            entries = numbers - first_row
+        widths, kept = plan.widths[numbers], None
         for name, lowest in ((count_name, 0), (leaf_name, -1)):
             if name in on_host:
-                _check_range(step, name, on_host[name][entries], lowest)
-        known = None
-        if count_name in on_host and leaf_name in on_host:
-            _check_agree(step, on_host[count_name][entries], on_host[leaf_name][entries])
-        if len(on_host) == sum(values is not None for values in given.values()) == 1:
-            known = _kept(step, on_host, count_name, entries)
+                own = on_host[name][entries]
+                _check_range(step, numbers, name, own, lowest, widths)
+                kept = own if name == count_name else _depths(step, numbers, own, kept)
 
-        tensors: list[Any] = list(given.values())
-        if on_host:
-            staged, fields = self._staging.acquire()
-            for line, name in enumerate(given):
-                if name in on_host:
-                    values = on_host[name][: fields.shape[1]]
-                    fields[line, : len(values)] = values
-                    tensors[line] = staged[line, : len(values)]
-        keep(self._buffers, step._launch, Accepted(tensors[0], tensors[1], tensors[2], first_row))
-        if on_host:
-            self._staging.release()
-        # A replay may be missing or may have promoted already, and only the device knows.
-        if known is not None and (frame is None or step._ran):
-            live = step._live[plan.waits]
-            rings, widths = plan.rings[plan.waits], plan.widths[plan.waits]
-            self._steps.requests.lengths.decide(rings[live], widths[live], known[live])
+        staged, fields = self._staging.acquire()
+        for line, name in enumerate(given):
+            if name in on_host:
+                values = on_host[name][: fields.shape[1]]
+                fields[line, : len(values)] = values
+                tensors[line] = staged[line, : len(values)]
+        keep(self._buffers, step._launch, Accepted._make([*tensors, first_row]))
+        self._staging.release()
+        # Only the device knows if other arguments disagree, or a replay is missing or has promoted.
+        alone = sum(tensor is not None for tensor in tensors) == 1
+        if kept is not None and alone and (frame is None or step._ran):
+            self._steps.requests.lengths.decide(plan.rings[numbers], widths, kept)
 
     def _host_entries(self, name: str, values: Entries) -> np.ndarray:
         if capturing(self._buffers):
@@ -78,13 +83,13 @@ class Promoter:
             values = values.tolist()
         if not isinstance(values, Sequence):
             raise StepError(f"{name} must be a list or a tensor of whole numbers, not {values!r}")
-        if not set(map(type, values)) <= {int}:
+        if countOf(map(type, values), int) < len(values):
             values = [
                 whole_number(f"each of {name}", v, -(2**31), 2**31, StepError) for v in values
             ]
         try:
-            return np.fromiter(values, np.int64, len(values))
-        except OverflowError:
+            return int64s(values)
+        except struct.error:
             raise StepError(f"{name} holds a number far outside any row") from None
 
 
@@ -95,41 +100,33 @@ def entry_count(name: str, values: object) -> int:
     return len(values)
 
 
-def _check_range(step: Step, name: str, values: np.ndarray, lowest: int) -> None:
-    plan = step._plan
-    highest = plan.widths[plan.waits] + lowest
-    wrong = ((values < lowest) | (values > highest)) & step._live[plan.waits]
-    if wrong.any():
+def _check_range(
+    step: Step, numbers: np.ndarray, name: str, values: np.ndarray, lowest: int, widths: np.ndarray
+) -> None:
+    wrong = (values < lowest) | (values > widths + lowest)
+    if np.count_nonzero(wrong):
         entry = int(wrong.argmax())
         raise StepError(
-            f"{name} is {values[entry]} for request {step._requests(plan.waits)[entry]!r}; it must "
-            f"be from {lowest} (keep nothing) to {highest[entry]}"
+            f"{name} is {values[entry]} for request {step.rows[numbers[entry]].request!r}; it must "
+            f"be from {lowest} (keep nothing) to {widths[entry] + lowest}"
         )
 
 
-def _depths(step: Step, leaves: np.ndarray) -> np.ndarray | None:
-    """The tokens on the path to each Verify row's leaf, where the host knows the trees."""
-    if step._device_trees or (step._frame is not None and step._frame._captured_trees):
-        return None
-    plan, counts = step._plan, leaves + 1
-    for entry, row in enumerate(np.flatnonzero(plan.waits).tolist() if plan.trees else ()):
-        if row in plan.trees and step._live[row] and leaves[entry] >= 0:
-            counts[entry] = plan.trees[row][leaves[entry]].bit_count()
-    return counts
-
-
-def _kept(
-    step: Step, on_host: dict[str, np.ndarray], count_name: str, entries: slice | np.ndarray
+def _depths(
+    step: Step, numbers: np.ndarray, leaves: np.ndarray, counts: np.ndarray | None
 ) -> np.ndarray | None:
-    ((name, values),) = on_host.items()
-    return values[entries] if name == count_name else _depths(step, values[entries])
-
-
-def _check_agree(step: Step, counts: np.ndarray, leaves: np.ndarray) -> None:
-    depths, waits = _depths(step, leaves), step._plan.waits
-    if depths is not None and (wrong := (depths != counts) & step._live[waits]).any():
-        entry = int(wrong.argmax())
+    """The tokens on the path to each leaf, if the host knows the trees. `counts` must agree."""
+    if step._has_device_trees:
+        return None
+    trees, depths = step._plan.trees, leaves + 1
+    for entry, number in enumerate(numbers.tolist() if trees else ()):
+        if number in trees and leaves[entry] >= 0:
+            depths[entry] = trees[number][leaves[entry]].bit_count()
+    if counts is not None and np.count_nonzero(depths != counts):
+        entry = int((depths != counts).argmax())
         raise StepError(
-            f"request {step._requests(waits)[entry]!r} accepts {counts[entry]} tokens; the path "
-            f"to its leaf {leaves[entry]} has {depths[entry]}; pass one of them, or make them agree"
+            f"request {step.rows[numbers[entry]].request!r} accepts {counts[entry]} tokens; the "
+            f"path to its leaf {leaves[entry]} has {depths[entry]}; pass one of them, or make them "
+            "agree"
         )
+    return depths

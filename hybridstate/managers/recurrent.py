@@ -9,15 +9,16 @@ import torch
 
 from hybridstate.config import CacheConfig
 from hybridstate.errors import CapacityError, StepError, whole_number
-from hybridstate.kernels import functions, warmup
+from hybridstate.kernels import layers, warmup
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.paged import backend_of
+from hybridstate.kernels.traced import handle_of, trace, traceable
 from hybridstate.managers.offload import OffloadManager
 from hybridstate.managers.promotion import Entries, Promoter, entry_count
 from hybridstate.managers.reuse import ReuseManager
 from hybridstate.managers.rows import Plan, Row
 from hybridstate.managers.step import CONVOLVE, RECUR, Frame, Step
-from hybridstate.managers.traced import handle_of, trace
+from hybridstate.managers.steps import DROPPED
 from hybridstate.mixers import MixerWeights
 from hybridstate.pools.staging import upload
 
@@ -78,11 +79,13 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         self._reserve(plan)
         return self._steps.begin(plan, frame)
 
+    @traceable
     def positions(self, step: Step) -> Tensor:
         """Each token's position, int64 `[tokens]`: row start plus depth. Padding is 0."""
         if torch.compiler.is_compiling():
-            return trace(self, "positions", step, 0, None, (), (step.num_tokens,), None)
-        self._steps.require_open(step)
+            shape = (step.num_tokens,)
+            return trace("RecurrentCacheManager.positions", (self, step), shape, dtype=torch.int64)
+        self._steps.require_table(step)
         self._steps.recording(step)
         out = torch.empty(step.num_tokens, dtype=torch.int64, device=self.device)
         if step.num_tokens:
@@ -90,6 +93,7 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         step._gave_positions = True
         return out
 
+    @traceable
     def forward(
         self,
         step: Step,
@@ -104,21 +108,25 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         """`convolve`, then `recur`: the layer's output, `[tokens, value_heads, value_dim]`."""
         if torch.compiler.is_compiling():
             shape = (x.shape[0], self.buffers._mixer.value_heads, self.buffers._mixer.value_dim)
-            return trace(self, "forward", step, layer, weights, (x, a, b), shape, out)
+            arguments = self, step, layer, weights, x, a, b
+            return trace("RecurrentCacheManager.forward", arguments, shape, out)
         rows = self._enter(step, layer, CONVOLVE | RECUR)
-        result = functions.forward(self.buffers, layer, rows, weights, x, a, b, out)
+        result = layers.forward(self.buffers, layer, rows, weights, x, a, b, out)
         return self._leave(step, layer, CONVOLVE | RECUR, result, out)
 
+    @traceable
     def convolve(
         self, step: Step, layer: int, weights: MixerWeights, x: Tensor, *, out: Tensor | None = None
     ) -> Tensor:
         """The causal convolution and SiLU of `x`, `[tokens, conv_dim]`."""
         if torch.compiler.is_compiling():
-            return trace(self, "convolve", step, layer, weights, (x,), x.shape, out)
+            arguments = self, step, layer, weights, x
+            return trace("RecurrentCacheManager.convolve", arguments, x.shape, out)
         rows = self._enter(step, layer, CONVOLVE)
-        result = functions.convolve(self.buffers, layer, rows, weights, x, out=out)
+        result = layers.convolve(self.buffers, layer, rows, weights, x, out=out)
         return self._leave(step, layer, CONVOLVE, result, out)
 
+    @traceable
     def recur(
         self,
         step: Step,
@@ -134,9 +142,10 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
     ) -> Tensor:
         """The recurrence on convolved `q, k, v`, each `[tokens, heads, dim]` (`mixer.split`)."""
         if torch.compiler.is_compiling():
-            return trace(self, "recur", step, layer, weights, (q, k, v, a, b), v.shape, out)
+            arguments = self, step, layer, weights, q, k, v, a, b
+            return trace("RecurrentCacheManager.recur", arguments, v.shape, out)
         rows = self._enter(step, layer, RECUR)
-        result = functions.recur(self.buffers, layer, rows, weights, q, k, v, a, b, out)
+        result = layers.recur(self.buffers, layer, rows, weights, q, k, v, a, b, out)
         return self._leave(step, layer, RECUR, result, out)
 
     @contextmanager
@@ -144,7 +153,8 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         """Lend a layer's `conv` and `ssm` buffers, and the int32 slots of the Extend rows.
 
         The caller's own kernels take those rows' tokens in, in place; a freed row's slot is -1.
-        `forward` then serves only the Verify rows. An exception in the block aborts the step.
+        `forward`, in the block or after it, serves only the Verify rows. An exception in the block
+        aborts the step.
         """
         buffers, index = self.buffers, self.buffers._index(layer)
         self._steps.require_open(step)
@@ -161,14 +171,15 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         rows = step._launch._replace(kinds=final)
         slots = np.where(step._live, self._requests.slots[plan.rings], -1)[~plan.waits]
         buffers._module.fold(buffers, range(index, index + 1), rows, None)
+        step._borrowed.add(layer)
         try:
             yield buffers["conv"][index], buffers["ssm"][index], upload(slots, self.device).int()
         except BaseException:
-            self.abort(step)
+            if not step._ended:
+                self._steps.abort(step)
             raise
         self._steps.require_open(step)
         buffers._module.adopt(buffers, index, rows)
-        step._borrowed.add(layer)
         self._steps.leave(step, layer, 0 if step._num_waiting else CONVOLVE | RECUR)
 
     def promote(
@@ -246,8 +257,7 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
     def _reserve(self, plan: Plan) -> None:
         """The last checks of `begin_step`: is there room for all that the step may commit?"""
         lengths = self._requests.lengths
-        ends = lengths.upper(plan.rings) + plan.widths
-        if np.count_nonzero(ends > self._max_length):
+        if np.count_nonzero(lengths.upper(plan.rings) + plan.widths > self._max_length):
             self._learn_lengths()
             ends = lengths.upper(plan.rings) + plan.widths
             self._check_length(plan.rows[int(ends.argmax())].request, int(ends.max()))
@@ -278,11 +288,11 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         """Whether there is anything to promote; raises if the step is not ready for it."""
         steps = self._steps
         steps.require_own(step)
-        if step._ended and step.rows and not step._live.any() and "dropped" in step._ended:
+        if step._ended == DROPPED:
             return False
         steps.require_open(step)
         recording = steps.recording(step)
-        if recording or step._live.any():
+        if recording or np.count_nonzero(step._live):
             steps.require_layers(step)
         return recording or step._num_waiting > 0
 

@@ -54,7 +54,7 @@ class Lengths:
         self.lower = np.zeros(size, np.int64)
         self.offered = np.zeros(size, np.int64)
         self._rejected = np.zeros(size, np.int64)
-        self._since = np.zeros(size, np.int64)
+        self._since, self._last_start = np.zeros(size, np.int64), 0
 
     def upper(self, rings: np.ndarray | int) -> np.ndarray:
         return self.offered[rings] - self._rejected[rings]
@@ -62,13 +62,14 @@ class Lengths:
     def start(self, ring: int, lower: int, upper: int, serial: int) -> None:
         """Set a request's bounds. Reports of steps up to `serial` are about its past."""
         self.lower[ring], self.offered[ring], self._rejected[ring] = lower, upper, 0
-        self._since[ring] = serial
+        self._since[ring] = self._last_start = serial
 
-    def offer(self, rings: np.ndarray, widths: np.ndarray, waits: np.ndarray) -> np.ndarray:
+    def offer(self, rings: np.ndarray, widths: np.ndarray, finals: np.ndarray) -> np.ndarray:
         """Count a step's tokens. Returns what had been offered before it, for `learn`."""
         before = self.offered[rings]
         self.offered[rings] = before + widths
-        self.lower[rings] += widths * ~waits
+        if np.count_nonzero(finals):
+            self.lower[rings] += finals
         return before
 
     def decide(self, rings: np.ndarray, widths: np.ndarray, kept: np.ndarray | int) -> None:
@@ -78,8 +79,8 @@ class Lengths:
 
     def learn(self, rings: np.ndarray, offered: np.ndarray, exact: np.ndarray, serial: int) -> None:
         """Take in the `exact` lengths before step `serial`, when `offered` had been offered."""
-        current = self._since[rings] < serial
-        if np.count_nonzero(current) < len(rings):
+        if self._last_start >= serial:
+            current = self._since[rings] < serial
             rings, offered, exact = rings[current], offered[current], exact[current]
         self._rejected[rings] = np.maximum(self._rejected[rings], offered - exact)
         self.lower[rings] = np.maximum(self.lower[rings], exact)

@@ -1,5 +1,6 @@
 """The rows that a caller puts in a step, and how they become the kernels' table."""
 
+import struct
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from operator import countOf
@@ -62,29 +63,38 @@ class Plan(NamedTuple):
 
     rows: tuple[Row, ...]
     rings: np.ndarray
-    widths: np.ndarray
-    waits: np.ndarray
-    num_tokens: int
-    #: The rows of the kernels' table, but for their slots, trees and checkpoints.
-    fields: np.ndarray
-    kinds: int
-    num_prompts: int
     #: Ancestor masks, by row number.
     trees: dict[int, list[int]]
     #: `(position, slot)`, by row number.
     checkpoints: dict[int, tuple[int, int]]
+    # The rest follows from the rows' kinds and widths alone.
+    widths: np.ndarray
+    waits: np.ndarray
+    #: Each row's tokens that are final at once.
+    finals: np.ndarray
+    num_tokens: int
+    #: The rows of the kernels' table, but for their rings, slots, trees and checkpoints.
+    fields: np.ndarray
+    kinds: int
+    num_prompts: int
+
+
+def int64s(values: Sequence[int]) -> np.ndarray:
+    """A read-only array, made several times faster than numpy makes one from a list."""
+    return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
 
 
 class Planner:
     """Reads whole columns at a time, since it runs for hundreds of rows in every step.
 
-    A decoding batch seldom changes from one step to the next, so its arrays are reused.
+    A decoding batch often keeps its shape while its requests change, so that part is reused.
     """
 
     def __init__(self, config: CacheConfig, rings: dict[Hashable, int]) -> None:
         self._config, self._rings = config, rings
-        self._columns: tuple[list[int], list[int], list[type]] = [], [], []
-        self._last = self.empty = self._lay_out((), [], [])
+        self._shape: tuple[list[int], list[bool]] = [], []
+        self._layout = self._lay_out((), *self._shape)
+        self.empty = self.plan(())
 
     def plan(self, rows: Sequence[Row]) -> Plan:
         try:
@@ -93,19 +103,21 @@ class Planner:
             raise StepError(
                 f"begin_step takes a list of Extend and Verify rows, not {rows!r}"
             ) from None
-        rings = self._rings
+        known = self._rings
         try:
-            numbers, widths = [rings[row.request] for row in rows], [row.width for row in rows]
+            rings = int64s([known[row.request] for row in rows])
+            widths, waits = [row.width for row in rows], [row._waits for row in rows]
             special = [row for row in rows if row.parents is not None or row.checkpoint is not None]
         except (AttributeError, KeyError, TypeError):
-            _explain(self._config, rows, rings)
+            _explain(self._config, rows, known)
             raise
-        if countOf(map(type, widths), int) < len(rows):
-            _explain(self._config, rows, rings)
+        repeats = np.count_nonzero(np.bincount(rings)) < len(rows)
+        if repeats or countOf(map(type, widths), int) < len(rows):
+            _explain(self._config, rows, known)
             widths = list(map(int, widths))
-        if (columns := (numbers, widths, list(map(type, rows)))) != self._columns:
-            self._last, self._columns = self._lay_out(rows, numbers, widths), columns
-        plan = self._last._replace(rows=rows, trees={}, checkpoints={})
+        if (widths, waits) != self._shape:
+            self._layout, self._shape = self._lay_out(rows, widths, waits), (widths, waits)
+        plan = Plan(rows, rings, {}, {}, *self._layout)
         for number, row in enumerate(rows) if special else ():
             if row.parents is not None:
                 plan.trees[number] = _ancestors(row.request, row.parents, row.width)
@@ -113,38 +125,39 @@ class Planner:
                 plan.checkpoints[number] = row.checkpoint
         return plan
 
-    def _lay_out(self, rows: tuple[Row, ...], numbers: list[int], lengths: list[int]) -> Plan:
+    def _lay_out(
+        self, rows: tuple[Row, ...], lengths: list[int], waiting: list[bool]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, np.ndarray, int, int]:
+        """The fields of a `Plan` from `widths` on."""
         config, count, num_tokens = self._config, len(rows), sum(lengths)
         try:
-            waits = np.frombuffer(bytes([row._waits for row in rows]), np.bool_)
-            widths = np.fromiter(lengths, np.int64, count)
-        except (AttributeError, OverflowError):
+            widths, waits = int64s(lengths), np.frombuffer(bytes(waiting), np.bool_)
+        except struct.error:
             _explain(config, rows, self._rings)
             raise
         prompts = widths > config.max_width
-        num_prompts = int(np.count_nonzero(prompts))
-        unsound = len(set(numbers)) < count or np.count_nonzero(widths < 1)
-        if unsound or num_tokens > config.max_step_tokens or (num_prompts and waits[prompts].any()):
+        num_prompts, num_waiting = int(np.count_nonzero(prompts)), int(np.count_nonzero(waits))
+        unsound = np.count_nonzero(widths < 1) or (num_prompts and waits[prompts].any())
+        if unsound or num_tokens > config.max_step_tokens:
             _explain(config, rows, self._rings)
             raise _too_many_tokens(config, num_tokens)
-        rings, kinds = (
-            np.fromiter(numbers, np.int64, count),
-            np.where(waits, table.VERIFY, table.EXTEND),
-        )
         fields = np.zeros((count, table.ANCESTORS + config.max_width), np.int32)
+        fields[:, table.WIDTH] = widths
+        fields[1:, table.FIRST] = widths[:-1].cumsum()
+        if num_waiting == count:
+            fields[:, table.KIND], fields[:, table.VERIFIES_BEFORE] = table.VERIFY, np.arange(count)
+        else:
+            fields[:, table.KIND] = np.where(waits, table.VERIFY, table.EXTEND)
+            fields[:, table.KEPT] = widths * ~waits
+            fields[1:, table.VERIFIES_BEFORE] = waits[:-1].cumsum()
         if num_prompts:
-            kinds[prompts] = table.PROMPT
             chunks = prompts * -(-widths // prompt_chunk(config))
+            fields[prompts, table.KIND] = table.PROMPT
             fields[:, table.CHUNKS_BEFORE] = chunks.cumsum() - chunks
             fields[:, table.PROMPTS_BEFORE] = prompts.cumsum() - prompts
-        fields[:, table.KIND] = kinds
-        fields[:, table.RING] = rings
-        fields[:, table.WIDTH] = widths
-        fields[:, table.KEPT] = widths * ~waits
-        fields[1:, table.FIRST] = widths[:-1].cumsum()
-        fields[1:, table.VERIFIES_BEFORE] = waits[:-1].cumsum()
-        present = int(np.bitwise_or.reduce(kinds))
-        return Plan((), rings, widths, waits, num_tokens, fields, present, num_prompts, {}, {})
+        kinds = table.VERIFY * (num_waiting > 0) | table.PROMPT * (num_prompts > 0)
+        kinds |= table.EXTEND * (num_waiting + num_prompts < count)
+        return widths, waits, fields[:, table.KEPT], num_tokens, fields, kinds, num_prompts
 
 
 def _explain(config: CacheConfig, rows: Sequence[Row], rings: dict[Hashable, int]) -> None:
@@ -205,7 +218,7 @@ def stage_rows(plan: Plan, slots: np.ndarray, fields: np.ndarray, frame_width: i
     """Fill `fields`, a table with room for a frame's padding."""
     count = len(plan.rows)
     fields[:count] = plan.fields
-    fields[:count, table.SLOT] = slots
+    fields[:count, table.RING], fields[:count, table.SLOT] = plan.rings, slots
     for number, masks in plan.trees.items():
         fields[number, table.SHAPE] = table.TREE
         fields.view(np.uint32)[number, table.ANCESTORS : table.ANCESTORS + len(masks)] = masks
@@ -214,6 +227,9 @@ def stage_rows(plan: Plan, slots: np.ndarray, fields: np.ndarray, frame_width: i
     if plan.num_tokens < len(fields) * frame_width:
         fields[count:] = 0
         fields[count:, table.KIND] = table.PADDING
-        ends = np.arange(1, len(fields) + 1) * frame_width
-        fields[:, table.PAD_FIRST] = np.clip(plan.num_tokens, ends - frame_width, ends)
-        fields[:, table.PAD_COUNT] = ends - fields[:, table.PAD_FIRST]
+        # Each row zeroes the padding among its own `frame_width` tokens.
+        full, used = divmod(plan.num_tokens, frame_width)
+        starts = np.arange(full * frame_width, len(fields) * frame_width, frame_width)
+        fields[full:, table.PAD_FIRST], fields[full:, table.PAD_COUNT] = starts, frame_width
+        fields[full, table.PAD_FIRST] += used
+        fields[full, table.PAD_COUNT] -= used

@@ -9,9 +9,9 @@ import torch
 from hybridstate.errors import CapacityError, StepError
 from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
-from hybridstate.kernels.functions import check_parents
+from hybridstate.kernels.checks import check_parents
+from hybridstate.kernels.traced import handle_of
 from hybridstate.managers.rows import Plan, Row
-from hybridstate.managers.traced import handle_of
 
 if TYPE_CHECKING:
     from hybridstate.managers.steps import Steps
@@ -43,7 +43,7 @@ class Step:
         self._serial, self._plan, self._launch, self._lane = serial, plan, launch, lane
         self._num_waiting = int(np.count_nonzero(plan.waits))
         #: Rows whose request has not been freed or overwritten since.
-        self._live = np.ones(len(plan.rows), np.bool_)
+        self._live = plan.widths > 0
         self._ran: dict[int, int] = {}
         self._borrowed: set[int] = set()
         self._started = False
@@ -75,6 +75,10 @@ class Step:
         if len(parents):
             buffers._module.set_parents(buffers, self._launch, parents, by_row)
             self._launch, self._device_trees = self._launch._replace(trees=True), True
+
+    @property
+    def _has_device_trees(self) -> bool:
+        return self._device_trees or (self._frame is not None and self._frame._captured_trees)
 
     def _by_row(self, values: object) -> bool:
         """Whether `values` has one entry for each of a frame's rows, not for each Verify row."""
@@ -126,7 +130,7 @@ class Frame:
                 f"the step has {len(plan.rows)} rows and the frame {self.num_rows}; use a larger "
                 "frame, or none"
             )
-        if plan.rows and plan.widths.max() > self.width:
+        if np.count_nonzero(plan.widths > self.width):
             row = plan.rows[int(plan.widths.argmax())]
             raise CapacityError(
                 f"request {row.request!r} has {row.width} tokens and the frame's width is "

@@ -16,6 +16,8 @@ from hybridstate.memory import REPORT_LAG
 from hybridstate.pools.free_list import FreeList
 from hybridstate.pools.staging import Staging, upload
 
+DROPPED = "was dropped, since all its requests were freed"
+
 
 class Report(NamedTuple):
     """What to read from a staged table once the device has written back to it."""
@@ -38,6 +40,8 @@ class Steps:
         #: Steps whose table the device may still act on: unfinished ones, and each frame's.
         self._open: dict[int, Step] = {}
         self._lanes = FreeList(config.max_open_steps)
+        #: The serial number of the last step that each lane's table was filled for.
+        self._filled_for = [0] * config.max_open_steps
         self._tables = buffers["step_rows"].unbind()
         self._frame_rows_used = 0
         self._first_layer = min(stages, default=None)
@@ -77,7 +81,7 @@ class Steps:
         last = frame.step
         if last._serial in self._open and not last._ended:
             rings = last._plan.rings
-            self.requests.require_ready(rings[self.requests.step[rings] == last._serial])
+            self.requests.require_ready(rings[self._own(last)])
 
     def begin(self, plan: Plan, frame: Frame | None) -> Step:
         buffers, requests, config = self.buffers, self.requests, self.buffers.config
@@ -86,6 +90,7 @@ class Steps:
         stage_rows(plan, requests.slots[plan.rings], fields[:count], frame.width if frame else 0)
         if frame is None:
             step, lane = Step(self, None), self._lanes.take()
+            self._filled_for[lane] = self.serial + 1
             marked = bool(plan.checkpoints) or config.checkpoint_interval is not None
             rows = self._tables[lane][:count]
             launch = Rows(
@@ -96,7 +101,7 @@ class Steps:
             self._open.pop(step._serial, None)
         buffers._module.begin(buffers, staged[: count + 1], launch, bool(frame and self.stages))
         self.serial += 1
-        offered = requests.lengths.offer(plan.rings, plan.widths, plan.waits)
+        offered = requests.lengths.offer(plan.rings, plan.widths, plan.finals)
         self._reports[self._staging.turn] = Report(self.serial, plan.rings, offered, count)
         self._staging.release()
         step._fill(self.serial, plan, launch, lane)
@@ -125,6 +130,12 @@ class Steps:
         if step._ended:
             whose = f" of {step._names(step._plan.widths > 0)}" if step.rows else ""
             raise StepError(f"the step{whose} {step._ended}")
+
+    def require_table(self, step: Step) -> None:
+        """A step that needs no promote is never ended, but gives its table up once it has run."""
+        self.require_open(step)
+        if step._frame is None and step._serial not in self._filled_for:
+            raise StepError("the step is over; ask for its positions before the next step begins")
 
     def enter(self, step: Step, layer: int, stages: int) -> Rows:
         """The rows with which to run these stages of a layer, if they may run now."""
@@ -194,7 +205,7 @@ class Steps:
 
     def abort(self, step: Step) -> None:
         plan, requests = step._plan, self.requests
-        own = step._live & (requests.step[plan.rings] == step._serial)
+        own = self._own(step)
         if not (step._frame is not None and step._frame._captured_promote):
             waiting = own & plan.waits
             requests.lengths.decide(plan.rings[waiting], plan.widths[waiting], 0)
@@ -209,6 +220,20 @@ class Steps:
         if (step := self._open.get(int(self.requests.step[ring]))) is not None:
             step._drop(ring)
         self.requests.step[ring], self.requests.status[ring] = 0, READY
+
+    def flag_unrun(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Flag each target if its source counts final tokens that no replay has run.
+
+        Only the device knows, and this does not wait for it.
+        """
+        if not (self._frame_rows_used and len(sources)):
+            return
+        source, target = upload(np.array([sources, targets]), self.buffers.device)
+        faults = self.buffers["faults"]
+        unrun = (self.buffers["owed"][source] == table.OWES_RUN) * table.NOT_RUN
+        unrun = unrun.int() | faults[source] & table.NOT_RUN
+        faults.index_copy_(0, target, faults[target] | unrun)
+        faults[-1:].bitwise_or_(unrun.max())
 
     def check(self) -> None:
         self._checked_at = self.serial
@@ -228,7 +253,7 @@ class Steps:
         fields, report = self._staging.acquire()[1], self._reports[self._staging.turn]
         if report is not None:
             self._reports[self._staging.turn] = None
-            starts = fields[: len(report.rings), table.POSITION]
+            starts = fields[: len(report.rings), table.POSITION].astype(np.int64)
             self.requests.lengths.learn(report.rings, report.offered, starts, report.serial)
             if fields[report.last_row, 0] and report.serial > self._checked_at:
                 self.check()
@@ -239,12 +264,18 @@ class Steps:
         unfinished = [step for step in self._open.values() if step._frame is None]
         for step in unfinished:
             if not step._live.any():
-                return self.end(step, "was dropped, since all its requests were freed")
+                return self.end(step, DROPPED)
         raise CapacityError(
             f"{len(unfinished)} steps are unfinished, the oldest with "
             f"{unfinished[0]._names(unfinished[0]._live)}; run and promote them, abort them, or "
             "raise max_open_steps"
         )
+
+    def _own(self, step: Step) -> np.ndarray:
+        """The rows whose request is still held, and has entered no later step."""
+        if step._serial == self.serial and step._serial in self._open:
+            return step._live
+        return self.requests.step[step._plan.rings] == step._serial
 
     def _has_run(self, step: Step) -> bool:
         """A captured frame's layers count as run: the device checks that the replay comes."""
@@ -257,7 +288,7 @@ class Steps:
         has_run = bool(step._ended) or self._has_run(step)
         promotes_itself = frame is not None and frame._captured_promote and not step._ran
         promoted = bool(step._ended) or (has_run and promotes_itself)
-        own = requests.step[plan.rings] == step._serial
+        own = self._own(step)
         requests.status[plan.rings[own]] = READY if promoted else UNPROMOTED
         if not promoted and step._num_waiting < len(plan.rows):
             requests.status[plan.rings[own & ~plan.waits]] = READY if has_run else UNFINISHED

@@ -1,6 +1,7 @@
 """Host memory that kernels read and write directly, which spares a copy in each direction."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,7 +39,7 @@ class Staging:
         self.turn = (self.turn + 1) % len(self._buffers)
 
 
-def upload(values: Sequence[int] | np.ndarray, device: torch.device) -> torch.Tensor:
+def upload(values: Sequence[Any] | np.ndarray, device: torch.device) -> torch.Tensor:
     """`values` as an int64 tensor on `device`, without waiting for it."""
     host = torch.tensor(values, dtype=torch.int64, device="cpu")
     return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from hybridstate.errors import StepError, whole_number
+from hybridstate.pools.staging import upload
 from hybridstate.spec.accept import token_ids
 from hybridstate.spec.drafter import Draft
 from hybridstate.spec.request import Request
-from hybridstate.spec.tensors import integers, upload
+from hybridstate.spec.tensors import integers
 
 
 @dataclass(frozen=True)
@@ -84,15 +85,12 @@ def _device_draft(
             raise StepError(f"Draft.widths has {len(widths)} entries for {rows} requests")
     # A token outside the vocabulary would stop the device. Any other guess is as safe as the next.
     inputs = {"drafts": tokens[:, 1:].long().clamp(0, vocab_size - 1)}
-    if draft.parents is not None:
+    if draft.parents is not None and width > 1:
         inputs["parents"] = integers("Draft.parents", draft.parents, (rows, size), device).long()
     if draft.probs is not None:
-        if not isinstance(draft.probs, torch.Tensor) or draft.probs.shape != (
-            rows,
-            size,
-            vocab_size,
-        ):
-            raise StepError(f"Draft.probs must be a tensor of shape [{rows}, {size}, {vocab_size}]")
+        shape = (rows, size, vocab_size)
+        if not isinstance(draft.probs, torch.Tensor) or draft.probs.shape != shape:
+            raise StepError(f"Draft.probs must be a tensor of shape {list(shape)}")
         inputs["probs"] = draft.probs
     if size < width:  # one shape, so one graph
         inputs = {name: _widen(tensor, width - size) for name, tensor in inputs.items()}

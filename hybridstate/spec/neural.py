@@ -15,11 +15,11 @@ import torch
 from hybridstate.config import MAX_LENGTH, MAX_WIDTH, CacheConfig
 from hybridstate.errors import ConfigError, whole_number
 from hybridstate.managers import Extend, HybridCacheManager, Offloaded, Step, Verify
+from hybridstate.pools.staging import upload
 from hybridstate.spec.drafter import Committed, Draft, Drafter
 from hybridstate.spec.model import Model, MTPLayers
 from hybridstate.spec.request import Request
 from hybridstate.spec.runner import StepFunction, StepRunner
-from hybridstate.spec.tensors import upload
 from hybridstate.spec.tree import grow_tree, offered
 from hybridstate.spec.worker import SpecWorker
 

@@ -1,4 +1,4 @@
-"""Getting whole numbers onto a device without waiting for it."""
+"""Checking whole numbers and getting them onto a device, without waiting for it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +8,6 @@ import torch
 from hybridstate.errors import StepError
 
 Integers = torch.Tensor | Sequence[Any]
-
-
-def upload(values: Sequence[Any], device: torch.device) -> torch.Tensor:
-    """`values` as int64 on `device`. A copy from pageable memory would wait for the stream."""
-    host = torch.tensor(values, dtype=torch.int64, pin_memory=device.type == "cuda")
-    return host.to(device, non_blocking=True)
 
 
 def integers(

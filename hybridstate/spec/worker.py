@@ -12,6 +12,7 @@ from hybridstate.config import MAX_LENGTH, MAX_WIDTH
 from hybridstate.errors import ConfigError, StepError, whole_number
 from hybridstate.managers import Extend, RecurrentCacheManager, Step, Verify
 from hybridstate.pools.prefixes import check_namespace
+from hybridstate.pools.staging import upload
 from hybridstate.spec.accept import accept_greedy, accept_sampled, token_ids
 from hybridstate.spec.batch import DecodeBatch, Grid, decode_batch
 from hybridstate.spec.drafter import Committed, Drafter
@@ -20,7 +21,6 @@ from hybridstate.spec.request import FinishReason, Request, Stats
 from hybridstate.spec.runner import StepRunner
 from hybridstate.spec.sampling import Sampling, draw
 from hybridstate.spec.scheduler import Scheduler
-from hybridstate.spec.tensors import upload
 from hybridstate.spec.tree import Tree
 
 

@@ -142,6 +142,20 @@ def test_an_engine_runs_its_own_prompt_kernel_on_borrowed_buffers(case):
 
 
 @cases("gdn", interpret=())
+def test_forward_inside_borrow_leaves_the_final_tokens_to_the_engine(case):
+    driver = Driver(cache := case(layers=[3]))
+    driver.allocate("a", "b")
+    trial = driver.begin([Extend("a", 20), Verify("b", 2)])
+    with cache.borrow(trial.step, 3) as (conv, ssm, slots):
+        out = cache.forward(trial.step, 3, driver.weights[3], *driver.upload(trial.inputs[0]))
+        assert out[20:].any() and not out[:20].any() and not ssm[slots].any()
+        conv[slots], ssm[slots] = 2, 3
+    cache.promote(trial.step, [2])
+    state = cache.read("a")
+    assert (state.conv == 2).all() and (state.ssm == 3).all() and state.num_tokens == 20
+
+
+@cases("gdn", interpret=())
 def test_a_failure_inside_borrow_leaves_no_half_state_in_use(case):
     driver = Driver(cache := case())
     driver.allocate("a")

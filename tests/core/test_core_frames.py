@@ -136,6 +136,30 @@ def test_a_missing_replay_is_flagged(case, promotes, row):
         cache.check()
 
 
+@cases("gdn", interpret=())
+@pytest.mark.parametrize("victim", ["a", "child"])
+def test_a_flush_or_a_fork_before_the_replay_is_flagged(case, victim, monkeypatch):
+    driver, cache = start(case, "a", "b")
+    replay = Replay(driver, frame := cache.frame(2, 4))
+    if case.device == "cpu":  # the host's side of a capture
+        cache.begin_step([], frame=frame)
+        with monkeypatch.context() as patch:
+            patch.setattr("hybridstate.managers.steps.capturing", lambda buffers: True)
+            replay.replay()
+    replay.begin([Extend("a", 3)])
+    cache.flush(["b"])
+    cache.fork("b", "sound")
+    cache.check()
+    if victim == "a":
+        cache.flush(["a"])
+    else:
+        cache.fork("a", "child")
+    with pytest.raises(StepError, match=f"^request '{victim}': its frame .* never ran[^']*$"):
+        cache.check()
+    with pytest.raises(StepError, match="lost its state"):
+        cache.read(victim)
+
+
 @gpu_cases("gdn")
 def test_a_missing_promote_after_a_replay_is_refused(case):
     driver, cache = start(case, "a")

@@ -305,3 +305,14 @@ def test_write_converts_a_state_by_value():
     driver.write("b", wide, driver.expected["a"])
     driver.step([Verify("b", 2)], [2])
     driver.finish()
+
+
+@cases("gdn", interpret=())
+def test_a_finished_step_never_gives_a_later_steps_positions(case):
+    driver, cache = start(case, "a", "b")
+    driver.step([Extend("b", 5)])
+    old = driver.run(driver.begin([Extend("a", 2)])).step
+    assert cache.positions(old).tolist() == [0, 1]
+    cache.begin_step([Extend("b", 2)])
+    with pytest.raises(StepError, match="is over"):
+        cache.positions(old)

@@ -113,7 +113,6 @@ def warmup(buffers: Buffers, heads: int | None) -> None:
     gather_paths(buffers, rows)
     kv_heads, dim = buffers["keys"].shape[3:]
     for offset in (0, 1):
-        q = padding.new_empty(1, heads, dim + 8 - dim % 8, dtype=config.dtype)[..., offset:][
-            ..., :dim
-        ]
+        wider = padding.new_empty(1, heads, dim + 8 - dim % 8, dtype=config.dtype)
+        q = wider[..., offset : offset + dim]
         attend(buffers, 0, rows, (q, q[:, :kv_heads], q[:, :kv_heads]), 1.0, 2**30, q)
