@@ -1,16 +1,27 @@
 """Float32 arithmetic on tensor cores, and the few functions that need more care than Triton's.
 
 A float32 is the sum of three bf16 parts, or of two to 16 bits, and bf16 has its whole range. So
-every product is taken on tuples of parts, and precision is only a number of parts.
+every product is taken on parts, and precision is only a number of parts.
 
 Triton's interpreter truncates to bf16 and cannot compute on it. There, parts stay in float32.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Parts(NamedTuple):
+    """bf16 tensors that add up to one matrix, the high part first."""
+
+    terms: Any
+    # Triton 3.6 tells a function's variants apart by their flattened argument types. Without a
+    # scalar after the terms, it would run the `dot` of three parts by one on two parts by two.
+    end: Any
 
 
 @triton.jit
@@ -50,8 +61,8 @@ def _high_part(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def split(x: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
-    """`x` as at most `PARTS` bf16 tensors, the high part first."""
+def split(x: tl.tensor, PARTS: tl.constexpr) -> Parts:
+    """`x` in at most `PARTS` parts. A 16-bit `x` needs fewer to be exact."""
     if x.dtype == tl.bfloat16:
         parts = (widen(x) if INTERPRETED else x,)
     else:
@@ -59,28 +70,29 @@ def split(x: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
         for _ in tl.static_range(2 if x.dtype == tl.float16 and PARTS > 2 else PARTS):
             part, rest = _high_part(rest)
             parts += (part,)
-    return parts
+    return Parts(parts, tl.program_id(0))
 
 
 @triton.jit
-def ones_where(mask: tl.tensor) -> tl.tuple:
+def ones_where(mask: tl.tensor) -> Parts:
     return split(tl.where(mask, 1.0, 0.0), 1)
 
 
 @triton.jit
-def transposed(parts: tl.tuple) -> tl.tuple:
+def transposed(parts: Parts) -> Parts:
     result: tl.tuple = ()
-    for i in tl.static_range(len(parts)):
-        result += (tl.trans(parts[i]),)
-    return result
+    for i in tl.static_range(len(parts.terms)):
+        result += (tl.trans(parts.terms[i]),)
+    return Parts(result, parts.end)
 
 
 @triton.jit
-def dot(a: tl.tuple, b: tl.tuple, total: tl.tensor = None) -> tl.tensor:
-    """`total + a @ b`, without the terms that are smaller than either's last part.
+def dot(left: Parts, right: Parts, total: tl.tensor = None) -> tl.tensor:
+    """`total + left @ right`, without the terms that are smaller than either's last part.
 
     Small terms come first: tensor cores truncate their running sum.
     """
+    a, b = left.terms, right.terms
     if total is None:
         total = tl.zeros((a[0].shape[0], b[0].shape[1]), tl.float32)
     for order in tl.static_range((len(a) if len(a) > len(b) else len(b)) - 1, -1, -1):

@@ -16,7 +16,7 @@ from hybridstate.kernels.gpu.arithmetic import (
     widen,
     wrapped,
 )
-from hybridstate.kernels.gpu.launch import Pool
+from hybridstate.kernels.gpu.launch import Pool, prefetch
 from hybridstate.kernels.gpu.mixer import load_keys
 from hybridstate.kernels.gpu.views import View, block
 
@@ -60,13 +60,13 @@ def _tile(state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr
 @triton.jit
 def load_tile(state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     at, inside = _tile(state, lane, TILE, C)
-    return tl.load(at, inside, 0.0, eviction_policy=C.evict)
+    return tl.load(at, inside, 0.0)
 
 
 @triton.jit
 def store_tile(state: tl.tensor, lane: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> None:
     at, inside = _tile(state, lane, tile.shape[0], C)
-    tl.store(at, tile, inside, eviction_policy=C.evict)
+    tl.store(at, tile, inside)
 
 
 @triton.jit
@@ -170,6 +170,14 @@ def load_history_d(
     entry = tl.arange(0, C.BH)[None, :]
     live = (entry < length) & tile_lanes(lane, TILE, C)[1]
     return tl.load(d_entries(ring, folded, entry, lane, TILE, C), live, 0.0)
+
+
+@triton.jit
+def prefetch_history_d(ring: Ring, folded: tl.tensor, length: tl.tensor, C: tl.constexpr) -> None:
+    """Whole entries at once: tiles would fetch them from memory in short pieces."""
+    entry = wrapped(folded, 0, C.history)
+    prefetch(ring.d + entry * C.V, tl.minimum(length, C.history - entry) * C.V, C)
+    prefetch(ring.d, (entry + length - C.history) * C.V, C)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from hybridstate.errors import ConfigError
 from hybridstate.kernels import rounding
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu.arithmetic import INTERPRETED
@@ -59,7 +60,6 @@ class Shape:
     fraction_bits: int
     least_step: float
     snapshots: bool
-    evict: str
     aligned: bool  # the buffers are
     overlap: bool  # the GPU can start a kernel before the last one ends
 
@@ -151,7 +151,6 @@ def _shape(buffers: Buffers) -> Shape:
         snapshots=config.rollback == "snapshot",
         aligned=aligned(*(buffers[name] for name in lines if name in buffers)),
         overlap=_can_overlap(),
-        evict=__import__('hybridstate.kernels.gpu.tuning',fromlist=['x']).OVERRIDE.get('evict',''),
     )
 
 
@@ -172,11 +171,17 @@ def launch(buffers: Buffers, function: Any, grid: tuple[int, ...], *args: Any, *
     """Launch on the buffers' device. With `overlap=True` the kernel must call `await_previous`."""
     if options.pop("overlap", False):
         options["launch_pdl"] = True
-    if buffers.device.type == "cuda" and buffers.device.index != torch.cuda.current_device():
-        with torch.cuda.device(buffers.device):
+    try:
+        if buffers.device.type == "cuda" and buffers.device.index != torch.cuda.current_device():
+            with torch.cuda.device(buffers.device):
+                function[grid](*args, **options)
+        else:
             function[grid](*args, **options)
-    else:
-        function[grid](*args, **options)
+    except triton.OutOfResources as error:
+        raise ConfigError(
+            f"this config needs {error.required:,} of {error.name} and the GPU has {error.limit:,}; "
+            "lower max_width or history, use 16-bit activations, or pass backend='torch'"
+        ) from error
 
 
 @triton.jit
@@ -191,13 +196,14 @@ def await_previous(C: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(pointer: tl.tensor, size: tl.tensor, C: tl.constexpr) -> None:
-    """Ask for `size` bytes to be brought to the L2 cache, without waiting for them."""
+def prefetch(pointer: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
+    """Ask for `count` elements of a buffer to be brought to the L2 cache, without waiting."""
     if C.overlap and C.aligned:
         tl.inline_asm_elementwise(
-            "{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "{ .reg .pred p; elect.sync _|p, -1; setp.gt.and.s32 p, $2, 0, p;"
+            " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
             "=r,l,r",
-            [pointer.to(tl.int64), size],
+            [pointer.to(tl.int64), count * (pointer.dtype.element_ty.primitive_bitwidth // 8)],
             tl.int32,
             is_pure=False,
             pack=1,

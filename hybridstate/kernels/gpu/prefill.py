@@ -10,7 +10,7 @@ from hybridstate import memory
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu import tuning
-from hybridstate.kernels.gpu.arithmetic import dot, narrow, split, state_decay, transposed, widen
+from hybridstate.kernels.gpu.arithmetic import Parts, dot, narrow, split, state_decay, transposed, widen
 from hybridstate.kernels.gpu.history import (
     Tokens,
     fold_tile,
@@ -65,7 +65,7 @@ def _matrix_part(work: Workspace, head: tl.tensor, PART: tl.constexpr, token: tl
 def _store_matrix(
     work: Workspace, head: tl.tensor, WHICH: tl.constexpr, token: tl.tensor, exists: tl.tensor, matrix: tl.tensor, C: tl.constexpr
 ) -> None:
-    parts = split(matrix, C.fine_parts)
+    parts = split(matrix, C.fine_parts).terms
     for i in tl.static_range(len(parts)):
         part = narrow(widen(parts[i]), tl.bfloat16)
         tl.store(_matrix_part(work, head, WHICH * C.fine_parts + i, token, C), part, exists)
@@ -74,11 +74,11 @@ def _store_matrix(
 @triton.jit
 def _load_matrix(
     work: Workspace, head: tl.tensor, WHICH: tl.constexpr, token: tl.tensor, exists: tl.tensor, PARTS: tl.constexpr, C: tl.constexpr
-) -> tl.tuple:
+) -> Parts:
     parts: tl.tuple = ()
     for i in tl.static_range(PARTS):
-        parts += split(tl.load(_matrix_part(work, head, WHICH * C.fine_parts + i, token, C), exists, 0.0), 1)
-    return transposed(parts)
+        parts += split(tl.load(_matrix_part(work, head, WHICH * C.fine_parts + i, token, C), exists, 0.0), 1).terms
+    return transposed(Parts(parts, head))
 
 
 @triton.jit

@@ -21,7 +21,6 @@ class Tiling:
     stages: int = 1
     registers: int | None = None
     prefetch: int = 0
-    ahead: bool = False
 
     def options(self, C: Shape) -> dict[str, Any]:
         capped = {"maxnreg": self.registers} if self.registers and C.overlap else {}
@@ -39,7 +38,7 @@ def convolution(C: Shape) -> tuple[int, int]:
 
 def verify(C: Shape) -> Tiling:
     if C.BT == 8 and C.BH == 16 and C.parts < 3 and C.BK <= 128 and not C.channel_decay:
-        return _over("verify", Tiling(16, 1, 3, prefetch=0))
+        return _over("verify", Tiling(16, 1, 3, prefetch=16 if C.state_dtype.is_fp32() else 32))
     return _over("verify", Tiling(16 if C.parts * C.BK > 512 else min(64, triton.next_power_of_2(C.V)), 4, 1))
 
 
@@ -56,4 +55,4 @@ def solve(C: Shape) -> Tiling:
 
 
 def scan(C: Shape) -> Tiling:
-    return _over("scan", Tiling(min(64, triton.next_power_of_2(C.V)), 4, 2 if C.parts < 3 and C.BK <= 128 else 1))
+    return _over("scan", Tiling(min(64, triton.next_power_of_2(C.V)), 4, 3 if C.parts < 3 and C.BK <= 128 else 1))

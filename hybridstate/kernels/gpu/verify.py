@@ -40,6 +40,7 @@ from hybridstate.kernels.gpu.history import (
     load_history,
     load_history_d,
     load_tile,
+    prefetch_history_d,
     round_tile,
     store_folded,
     store_tile,
@@ -165,14 +166,14 @@ def _apply_window(
     node = column if C.delta_rule else column % C.BT  # Mamba2's outputs take v too
     values = element(v, row.first + node, head, lanes, C.dtype, ALIGNED)
     z += widen(tl.load(values, (node < row.width) & inside, 0.0)) * window.from_values
-    result = dot(split(finite(z), len(window.solution)), window.solution)
+    result = dot(split(finite(z), len(window.solution.terms)), window.solution)
     spoiled = dot(ones_where(is_finite(z) == 0), window.heirs) > 0
     result = tl.where(spoiled, float("nan"), result)
 
     d, outputs = tl.split(tl.permute(tl.reshape(result, TILE, 2, C.BT), 0, 2, 1))
     node = tl.arange(0, C.BT)[None, :]
     mask = (node < row.width) & inside
-    tl.store(d_entries(ring, row.position, node, lane, TILE, C), narrow(d, C.d_dtype), mask, eviction_policy=C.evict)
+    tl.store(d_entries(ring, row.position, node, lane, TILE, C), narrow(d, C.d_dtype), mask)
     tl.store(element(out, row.first + node, head, lanes, C.dtype, ALIGNED), narrow(outputs, C.dtype), mask)
 
 
@@ -196,13 +197,8 @@ def _verify(
         full = length + row.width > C.history
         keys, g = load_history(ring, folded, length, C)
         if T.prefetch:
-            prefetch(state + first_lane * C.K, tl.minimum(end_lane - first_lane, T.prefetch) * (C.K * C.state_dtype.primitive_bitwidth // 8), C)
-        if T.ahead:
-            if share == 0:
-                at = folded % C.history
-                prefetch(ring.d + at * C.V, tl.maximum(tl.minimum(length, C.history - at), 1) * (C.V * 4), C)
-                if at + length > C.history:
-                    prefetch(ring.d, (at + length - C.history) * (C.V * 4), C)
+            prefetch(state + first_lane * C.K, tl.minimum(end_lane - first_lane, T.prefetch) * C.K, C)
+        prefetch_history_d(ring, folded, tl.where(share == 0, length, 0), C)
         history = to_fold(keys, g, C)
         unfolded = Tokens(history.keys, history.to_end, tl.where(full, 1.0, history.total))
         window = _solve_window(row, ring, unfolded, gates, inputs, head, share == 0, C, ALIGNED)

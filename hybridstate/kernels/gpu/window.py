@@ -7,13 +7,13 @@ Matrices are `[target, source]`: a target is a key or a query, a source an earli
 import triton
 import triton.language as tl
 
-from hybridstate.kernels.gpu.arithmetic import dot, ones_where, split, transposed, widen
+from hybridstate.kernels.gpu.arithmetic import Parts, dot, ones_where, split, transposed, widen
 
 
 @triton.jit
-def squared_norms(x: tl.tuple) -> tl.tensor:
+def squared_norms(x: Parts) -> tl.tensor:
     """Of each line of `x`, as a column. Unlike a sum, a product has one order for any layout."""
-    line = tl.arange(0, x[0].shape[0])
+    line = tl.arange(0, x.terms[0].shape[0])
     gram = dot(x, transposed(x))
     return tl.sum(tl.where(line[:, None] == line[None, :], gram, 0.0), 1, keep_dims=True)
 
