@@ -1,6 +1,6 @@
 """What a cache holds and how much of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -101,10 +101,7 @@ class CacheConfig:
 
         `options` are fields of this class, and take precedence over what the model declares.
         """
-        known = [entry.name for entry in fields(cls) if not entry.name.startswith("_")]
-        for name in options:
-            if name not in known:
-                raise ConfigError(f"{name!r} is not an option; use one of {', '.join(known)}")
+        check_options(options)
         return cls(**read_model(source, options))
 
     def shard(self, rank: int, ranks: int) -> "CacheConfig":
@@ -179,3 +176,10 @@ class CacheConfig:
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
+
+
+def check_options(names: Iterable[str]) -> None:
+    known = [entry.name for entry in fields(CacheConfig) if not entry.name.startswith("_")]
+    for name in names:
+        if name not in known:
+            raise ConfigError(f"{name!r} is not an option; the cache's are {', '.join(known)}")

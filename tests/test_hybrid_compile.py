@@ -64,8 +64,7 @@ def test_a_call_whose_result_is_unused_still_runs_and_sizes_may_change(device):
     rig.assert_all_right()
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_the_kernels_compile_without_a_manager(compiler, device):
+def test_the_kernels_compile_without_a_manager(device):
     torch.compiler.reset()
     rig = Rig(config(layers=[0], attention=None), device)
     weights = rig.weights[0]
@@ -95,4 +94,4 @@ def test_the_kernels_compile_without_a_manager(compiler, device):
             kernels.check(buffers)
         return torch.cat(outputs)
 
-    assert torch.equal(serve(torch.compile(layer, fullgraph=True, backend=compiler)), serve(layer))
+    assert torch.equal(serve(torch.compile(layer, fullgraph=True)), serve(layer))

@@ -93,7 +93,10 @@ def empty_buffer(spec: BufferSpec, device: torch.device) -> torch.Tensor:
         raise
 
 
-def resolve_device(device: torch.device | str | int) -> torch.device:
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    """The CPU or a numbered GPU. None is a GPU if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(device)
     except (RuntimeError, TypeError) as error:

@@ -36,8 +36,7 @@ class RequestManager:
         *,
         backend: str | None = None,
     ) -> None:
-        default = "cuda" if torch.cuda.is_available() else "cpu"
-        self.config, self.device = config, resolve_device(default if device is None else device)
+        self.config, self.device = config, resolve_device(device)
         #: The tensors of `config.memory()`, by name.
         self.buffers = Buffers(config, self.device, backend=backend, make_buffer=self.make_buffer)
         self.backend = self.buffers.backend
@@ -68,7 +67,10 @@ class RequestManager:
         """Hook: `request` is gone and `slot` is free."""
 
     def __contains__(self, request: Hashable) -> bool:
-        return request in self._requests.rings
+        try:
+            return request in self._requests.rings
+        except TypeError:
+            raise StepError(f"a request's id must be hashable, and {request!r} is not") from None
 
     @property
     def requests(self) -> tuple[Hashable, ...]:
@@ -85,6 +87,7 @@ class RequestManager:
 
     def length(self, request: Hashable) -> int:
         """The request's committed tokens. Waits for the device if only it has seen the counts."""
+        self._refuse_capture("length")
         ring, lengths = self._ring(request), self._requests.lengths
         if lengths.lower[ring] == lengths.upper(ring):
             return int(lengths.lower[ring])
@@ -221,11 +224,8 @@ class RequestManager:
         return slot
 
     def _require_new(self, request: Hashable) -> None:
-        try:
-            if request in self:
-                raise StepError(f"request {request!r} is already in the cache; free it first")
-        except TypeError:
-            raise StepError(f"a request's id must be hashable, and {request!r} is not") from None
+        if request in self:
+            raise StepError(f"request {request!r} is already in the cache; free it first")
 
     def _is_vacant(self, slot: int) -> bool:
         """Whether a caller may name a slot: it is free, or was named by a step that is over."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hybridstate.config import MAX_SLOTS
 from hybridstate.errors import StepError, whole_number
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.checks import INDEX_DTYPES, check_tensor
@@ -67,7 +68,8 @@ class Promoter:
         for line, name in enumerate(given):
             if name in on_host:
                 values = on_host[name][: fields.shape[1]]
-                fields[line, : len(values)] = values
+                # Counts and leaves are in range by now. A slot must not wrap round into it.
+                fields[line, : len(values)] = values if line < 2 else values.clip(-1, MAX_SLOTS)
                 tensors[line] = staged[line, : len(values)]
         keep(self._buffers, step._launch, Accepted._make([*tensors, first_row]))
         self._staging.release()
@@ -76,13 +78,11 @@ class Promoter:
         if kept is not None and alone and (frame is None or step._ran):
             self._steps.requests.lengths.decide(plan.rings[numbers], widths, kept)
 
-    def _host_entries(self, name: str, values: Entries) -> np.ndarray:
+    def _host_entries(self, name: str, values: Any) -> np.ndarray:
         if capturing(self._buffers):
             raise StepError(f"a captured promote reads {name} at each replay; pass a device tensor")
-        if isinstance(values, torch.Tensor | np.ndarray):
-            values = values.tolist()
         if not isinstance(values, Sequence):
-            raise StepError(f"{name} must be a list or a tensor of whole numbers, not {values!r}")
+            values = values.tolist()
         if countOf(map(type, values), int) < len(values):
             values = [
                 whole_number(f"each of {name}", v, -(2**31), 2**31, StepError) for v in values
@@ -93,9 +93,10 @@ class Promoter:
             raise StepError(f"{name} holds a number far outside any row") from None
 
 
-def entry_count(name: str, values: object) -> int:
-    if getattr(values, "ndim", 1) != 1 or not hasattr(values, "__len__"):
-        shape = f"shape {list(values.shape)}" if hasattr(values, "shape") else repr(values)
+def entry_count(name: str, values: Any) -> int:
+    is_array = isinstance(values, (torch.Tensor, np.ndarray))
+    if not (values.ndim == 1 if is_array else isinstance(values, Sequence)):
+        shape = f"shape {list(values.shape)}" if is_array else repr(values)
         raise StepError(f"{name} must be a list or a one-dimensional tensor, not {shape}")
     return len(values)
 

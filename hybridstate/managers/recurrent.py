@@ -90,7 +90,7 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         out = torch.empty(step.num_tokens, dtype=torch.int64, device=self.device)
         if step.num_tokens:
             self._kernels.positions(self.buffers, step._launch, out)
-        step._gave_positions = True
+        self._steps.use_shapes(step)
         return out
 
     @traceable

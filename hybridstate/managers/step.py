@@ -1,5 +1,6 @@
 """A step in progress, and the frames that give one fixed addresses for CUDA graphs."""
 
+import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
@@ -36,7 +37,8 @@ class Step:
     num_tokens: int
 
     def __init__(self, steps: "Steps", frame: "Frame | None") -> None:
-        self._steps, self._frame, self._handle = steps, frame, handle_of(self)
+        # Weak, so that dropping a cache frees its memory at once and not at the next collection.
+        self._steps, self._frame, self._handle = weakref.ref(steps), frame, handle_of(self)
 
     def _fill(self, serial: int, plan: Plan, launch: Rows, lane: int | None) -> None:
         self.rows, self.num_tokens = plan.rows, launch.num_tokens
@@ -47,7 +49,8 @@ class Step:
         self._ran: dict[int, int] = {}
         self._borrowed: set[int] = set()
         self._started = False
-        self._gave_positions = False
+        #: Whether a layer or `positions` has used the rows' shapes, in this step or in a graph.
+        self._shapes_used = False
         self._device_trees = False
         self._ended: str | None = None
 
@@ -57,12 +60,17 @@ class Step:
         It may be captured, and comes before the first layer. A frame's step also takes
         `[num_rows, width]`, one line per row. Entries past a row's own width are ignored.
         """
-        self._steps.require_open(self)
-        buffers, frame, recording = self._steps.buffers, self._frame, self._steps.recording(self)
+        if (steps := self._steps()) is None:
+            raise StepError("this step's cache is gone; keep the cache while its steps are in use")
+        steps.require_open(self)
+        buffers, frame, recording = steps.buffers, self._frame, steps.recording(self)
         if frame is not None and not frame.trees:
             raise StepError("this frame holds only chains; make it with trees=True")
-        if (self._started or self._gave_positions) and self.rows:
-            raise StepError("set_parents must come before the step's first layer and its positions")
+        if self._shapes_used:
+            raise StepError(
+                "set_parents must come before the step's first layer and its positions"
+                + ("; call begin_step([], frame=frame) before each capture" if recording else "")
+            )
         by_row = self._by_row(parents)
         check_parents(buffers, parents, len(self._launch.table) if by_row else self._num_waiting)
         widest = self._plan.widths[self._plan.waits].max(initial=0)

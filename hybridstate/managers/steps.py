@@ -1,6 +1,5 @@
 """The order of a step's calls: begin, each layer, then promote or abort."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +74,7 @@ class Steps:
         self.requests.require_ready(plan.rings)
         if frame is None:
             return self._make_room()
-        if not isinstance(frame, Frame) or frame.step._steps is not self:
+        if not isinstance(frame, Frame) or frame.step._steps() is not self:
             raise StepError("frame must come from this cache's frame()")
         frame._check_fits(plan)
         last = frame.step
@@ -122,7 +121,7 @@ class Steps:
         return True
 
     def require_own(self, step: Step) -> None:
-        if not isinstance(step, Step) or step._steps is not self:
+        if not isinstance(step, Step) or step._steps() is not self:
             raise StepError("step must come from this cache's begin_step")
 
     def require_open(self, step: Step) -> None:
@@ -166,21 +165,21 @@ class Steps:
         stale = RECUR if stages == CONVOLVE else 0
         step._ran[layer] = step._ran.get(layer, 0) & ~stale | stages
         step._started, complete = True, step._ran == self.stages
+        self.use_shapes(step)
         done = complete and not was_complete
         if step._frame is not None and capturing(self.buffers):
             captured = step._frame._captured
             captured[layer] = captured.get(layer, 0) | stages
             done = stages & self._last_stage(layer) != 0
-        launch = step._launch
-        if (
-            done
-            and launch.checkpoints
-            and launch.kinds & table.EXTEND
-            and self.buffers.config.mixer
-        ):
+        launch, config = step._launch, self.buffers.config
+        if done and launch.checkpoints and launch.kinds & table.EXTEND and config.mixer:
             self.buffers._module.checkpoint(self.buffers, launch._replace(kinds=table.EXTEND))
         if complete or was_first:
             self._update(step)
+
+    def use_shapes(self, step: Step) -> None:
+        """Note that it is too late for `set_parents`. A run without rows is only a warm-up."""
+        step._shapes_used |= bool(step.rows) or capturing(self.buffers)
 
     def _last_stage(self, layer: int) -> int:
         return RECUR if layer == max(self.buffers.config.layers, default=None) else 0
@@ -245,8 +244,7 @@ class Steps:
         if fault & table.NOT_RUN:  # any final tokens of that step are missing from its state
             self.release(ring)
             self.requests.status[ring] = BROKEN
-        request: Hashable = self.requests.ids[ring]
-        return f"request {request!r}"
+        return f"request {self.requests.ids[ring]!r}"
 
     def _read_report(self) -> None:
         """Read what the device wrote back at the `begin` whose staging is next to be reused."""

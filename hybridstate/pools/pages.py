@@ -105,9 +105,8 @@ class PagePool:
     def _places(self, ring: int, tokens: int) -> tuple[Tensor, Tensor]:
         """The page of each of a ring's first tokens, and its place in that page."""
         index = torch.arange(tokens, device=self.buffers.device)
-        return self.buffers["page_table"][ring][
-            index // self.page_size
-        ].long(), index % self.page_size
+        pages = self.buffers["page_table"][ring][index // self.page_size]
+        return pages.long(), index % self.page_size
 
     def read(self, ring: int, tokens: int) -> dict[str, Tensor]:
         if not self.names:

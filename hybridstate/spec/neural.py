@@ -313,10 +313,8 @@ class MTPDrafter(_NeuralDrafter):
         hidden: torch.Tensor,
     ) -> torch.Tensor:
         inputs = {"tokens": tokens, "hidden": hidden}
-        with self._runner.run(partial(self._forward, layer), rows, width, {}, inputs) as (
-            _,
-            output,
-        ):
+        function = partial(self._forward, layer)
+        with self._runner.run(function, rows, width, {}, inputs) as (_, output):
             return output[: len(tokens)]
 
     def _forward(

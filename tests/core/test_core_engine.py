@@ -1,5 +1,7 @@
 """What an engine adds: hooks, its own slots, its own prompt kernel, or its own manager."""
 
+import weakref
+
 import pytest
 import torch
 from catalogue import COMMON, cases
@@ -257,3 +259,15 @@ def test_every_call_works_on_a_cache_without_a_mixer(backend):
     assert [cache.length(name) for name in "abc"] == [300, 300, 5]
     driver.free(*"abc")
     assert cache.free_slots == 4
+
+
+@cases("gdn", interpret=())
+def test_dropping_a_cache_frees_its_memory_without_a_collection(case):
+    cache = case()
+    cache.allocate("a")
+    step = cache.begin_step([Verify("a", 2)], frame=cache.frame(1, 4, trees=True))
+    states = weakref.ref(cache.buffers["ssm"])
+    del cache
+    assert states() is None
+    with pytest.raises(StepError, match="cache is gone"):
+        step.set_parents(torch.tensor([[-1, 0]]))

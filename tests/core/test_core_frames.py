@@ -2,6 +2,7 @@
 
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,11 @@ def start(case, *requests):
     driver = Driver(case())
     driver.allocate(*requests)
     return driver, driver.cache
+
+
+def as_if_capturing():
+    """The host's side of a capture, on any device."""
+    return mock.patch("hybridstate.managers.steps.capturing", lambda buffers: True)
 
 
 @cases(*COMMON, interpret=())
@@ -87,6 +93,24 @@ def test_parents_on_the_device_that_are_no_tree_keep_nothing(case, parents):
 
 
 @cases("gdn", interpret=())
+@pytest.mark.parametrize("first", ["layers", "positions"])
+def test_a_graph_may_not_set_parents_too_late(case, first):
+    driver, cache = start(case)
+    step = cache.begin_step([], frame=cache.frame(1, 4, trees=True))
+    inputs, parents = list(map(driver.upload, driver.padding(4))), driver.tensor([TREE])
+    use = {
+        "layers": lambda: driver.forward(step, inputs),
+        "positions": lambda: cache.positions(step),
+    }
+    use[first]()  # a warm-up does not count
+    with as_if_capturing():
+        step.set_parents(parents)
+        use[first]()
+        with pytest.raises(StepError, match="must come before"):
+            step.set_parents(parents)
+
+
+@cases("gdn", interpret=())
 def test_rows_must_fit_their_frame(case):
     driver, cache = start(case, *"abc")
     frame = cache.frame(2, 4)
@@ -138,13 +162,12 @@ def test_a_missing_replay_is_flagged(case, promotes, row):
 
 @cases("gdn", interpret=())
 @pytest.mark.parametrize("victim", ["a", "child"])
-def test_a_flush_or_a_fork_before_the_replay_is_flagged(case, victim, monkeypatch):
+def test_a_flush_or_a_fork_before_the_replay_is_flagged(case, victim):
     driver, cache = start(case, "a", "b")
     replay = Replay(driver, frame := cache.frame(2, 4))
-    if case.device == "cpu":  # the host's side of a capture
+    if case.device == "cpu":
         cache.begin_step([], frame=frame)
-        with monkeypatch.context() as patch:
-            patch.setattr("hybridstate.managers.steps.capturing", lambda buffers: True)
+        with as_if_capturing():
             replay.replay()
     replay.begin([Extend("a", 3)])
     cache.flush(["b"])
@@ -194,6 +217,7 @@ def test_what_cannot_be_captured_is_refused(case):
             lambda: cache.allocate("b"),
             lambda: cache.free("a"),
             lambda: cache.read("a"),
+            lambda: cache.length("a"),
             cache.check,
         ):
             with pytest.raises(StepError, match="capture"):
@@ -242,6 +266,20 @@ def test_update_mamba_states_checks_the_state_indices_and_the_batch(case):
         cache.check()
     with pytest.raises(StepError, match="already promoted"):
         cache.update_mamba_states(metadata(2, 0), counts)
+    driver.finish()
+
+
+@cases("gdn", interpret=())
+def test_update_mamba_states_checks_lists_as_it_does_tensors(case):
+    driver, cache = start(case, "a")
+    trial = driver.run(driver.begin([Verify("a", 2)]))
+    for counts in ({2}, {0: 2}):
+        with pytest.raises(StepError, match="must be a list"):
+            cache.update_mamba_states(metadata(1, 0), counts)
+    cache.update_mamba_states(metadata(1, 0), [2], [cache.slot("a") + 2**32])
+    driver.keep(trial, [0])
+    with pytest.raises(StepError, match="'a': state_indices"):
+        cache.check()
     driver.finish()
 
 

@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     sampling = Sampling(arguments.temperature, top_k=arguments.top_k, top_p=arguments.top_p)
     if not sampling.temperature and (sampling.top_k or sampling.top_p < 1):
         raise ConfigError("--top-k and --top-p apply to sampling; add --temperature")
-    device = resolve_device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = resolve_device(arguments.device)
     model = _load_model(arguments.model, arguments.dtype, device)
     tokenizer = _load(AutoTokenizer, arguments.model)
     prompts = [_encode(tokenizer, text, arguments.chat) for text in arguments.prompt]

@@ -1,10 +1,10 @@
 """`generate` and its relatives."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
-from hybridstate.config import MAX_LENGTH, MAX_REQUESTS, CacheConfig
+from hybridstate.config import MAX_LENGTH, MAX_REQUESTS, CacheConfig, check_options
 from hybridstate.errors import ConfigError, StepError, whole_number
 from hybridstate.integrations.transformers.model import CachedModel
 from hybridstate.managers import HybridCacheManager
@@ -12,8 +12,6 @@ from hybridstate.spec import Drafter, Request, Sampling, SpecWorker, Stats
 from hybridstate.spec.accept import token_ids
 from hybridstate.spec.scheduler import reach
 from hybridstate.spec.worker import drafter_width
-
-_OPTIONS = [entry.name for entry in fields(CacheConfig) if not entry.name.startswith("_")]
 
 
 def make_worker(
@@ -32,9 +30,7 @@ def make_worker(
     `stop_tokens` defaults to the model's end-of-sequence tokens. `cache_options` are fields of
     `CacheConfig`, with 8 for `max_requests` and the drafter's width for `max_width`.
     """
-    for name in cache_options:
-        if name not in _OPTIONS:
-            raise ConfigError(f"{name!r} is not an option; the cache's are {', '.join(_OPTIONS)}")
+    check_options(cache_options)
     cached, width = CachedModel(model), drafter_width(drafter)
     config = replace(
         cached.cache_config, **{"max_requests": 8, "max_width": width, **cache_options}
@@ -136,8 +132,8 @@ def _sized(
     longest = sorted(map(len, prompts), reverse=True)[:rows]
     pages = sum(-(-reach(length, limit, width) // page_size) for length in longest)
     tokens = min(sum(longest), 8192) + rows * width + 32
-    if reach(max(longest, default=0), limit, width) > options.get(
-        "max_length", CacheConfig.max_length
-    ):
+    max_length = options.get("max_length", CacheConfig.max_length)
+    max_length = whole_number("max_length", max_length, 1, MAX_LENGTH)
+    if reach(max(longest, default=0), limit, width) > max_length:
         pages = 1  # `submit` will refuse, so allocate nothing for it
     return {"max_requests": rows, "num_pages": max(pages, 1), "max_step_tokens": tokens, **options}
