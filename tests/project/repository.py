@@ -18,6 +18,7 @@ def run(*command, cwd=ROOT, status=0, **variables):
     """Run a command without the interpreter or the caller's PYTHONPATH, and check its status."""
     hidden = ("TRITON_INTERPRET", "PYTHONPATH", "GIT_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    env["OMP_NUM_THREADS"] = "1"  # other tests have the other cores
     done = subprocess.run(
         command, cwd=cwd, env=env | variables, capture_output=True, text=True, timeout=900
     )
