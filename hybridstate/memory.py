@@ -66,7 +66,9 @@ class MemoryPlan:
 
 def prompt_chunk(config: "CacheConfig") -> int:
     """Tokens that the prompt kernel solves at once."""
-    return 16 if config.mixer is not None and config.mixer.channel_decay else 32
+    mixer = config.mixer
+    # A decay per channel, and doubled beta, each need a walk through the chunk's tokens.
+    return 16 if mixer and (mixer.channel_decay or getattr(mixer, "double_beta", False)) else 32
 
 
 def solve_parts(config: "CacheConfig") -> int:

@@ -134,6 +134,7 @@ def _describe(
         table.WIDTH: widths,
         table.PAD_FIRST: ends,
         table.KEPT: widths * final,
+        table.HEIR: torch.where(kind == table.LOOK, -1, 0),
         table.CHUNKS_BEFORE: chunks.cumsum(0) - chunks,
         table.PROMPTS_BEFORE: prompt.cumsum(0) - prompt.long(),
     }.items():

@@ -24,6 +24,7 @@ CHUNKS_BEFORE = 10
 PROMPTS_BEFORE = 11
 KEPT = 12  # tokens that became final
 PATH = 13  # their nodes, one bit each
+HEIR = PATH  # of a look: the ring to flag if the state lacks tokens that no replay ran, or -1
 CHECKPOINT_AT = 14
 CHECKPOINT_SLOT = 15
 ANCESTORS = ROW_FIELDS

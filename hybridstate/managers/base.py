@@ -127,7 +127,6 @@ class RequestManager:
         ring = self._claim(request, slot)
         reset(self.buffers, slot, ring=ring, num_tokens=1)
         self._pool.copy((self.slot(source), origin), (slot, ring))
-        self._steps.flag_unrun(np.array([origin]), np.array([ring]))
         self._pages.inherit(ring, *inherited())
         self._start(ring, int(lengths.lower[origin]), int(lengths.upper(origin)))
         return self._announce(request, slot, ring)
@@ -172,7 +171,6 @@ class RequestManager:
         named = self.requests if requests is None else self._listed("flush", requests)
         rings = np.unique(np.fromiter(map(self._ring, named), np.int64))
         self._requests.require_ready(rings)
-        self._steps.flag_unrun(rings, rings)
         self._pool.flush(self._requests.slots[rings], rings)
 
     def check(self) -> None:

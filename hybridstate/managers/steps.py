@@ -220,20 +220,6 @@ class Steps:
             step._drop(ring)
         self.requests.step[ring], self.requests.status[ring] = 0, READY
 
-    def flag_unrun(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        """Flag each target if its source counts final tokens that no replay has run.
-
-        Only the device knows, and this does not wait for it.
-        """
-        if not (self._frame_rows_used and len(sources)):
-            return
-        source, target = upload(np.array([sources, targets]), self.buffers.device)
-        faults = self.buffers["faults"]
-        unrun = (self.buffers["owed"][source] == table.OWES_RUN) * table.NOT_RUN
-        unrun = unrun.int() | faults[source] & table.NOT_RUN
-        faults.index_copy_(0, target, faults[target] | unrun)
-        faults[-1:].bitwise_or_(unrun.max())
-
     def check(self) -> None:
         self._checked_at = self.serial
         raise_faults(self.buffers, self._blame)

@@ -34,11 +34,11 @@ class StatePool:
             )
             for name, dtype in (("conv", config.dtype), ("ssm", config.state_dtype))
         )
-        self._fold(slots, rings, (conv, ssm))
+        self._fold(self._look(slots, rings, -1), (conv, ssm))
         return conv, ssm
 
     def flush(self, slots: np.ndarray, rings: np.ndarray) -> None:
-        self._fold(slots, rings, None)
+        self._fold(self._look(slots, rings, rings), None)
 
     @torch.no_grad()
     def write(self, slot: int, ring: int, state: RequestState) -> None:
@@ -49,6 +49,7 @@ class StatePool:
 
     def copy(self, source: tuple[int, int], target: tuple[int, int]) -> None:
         """Copy a `(slot, ring)` with its unfolded tokens, so that both go on with the same bits."""
+        self._look(np.array([source[0]]), np.array([source[1]]), target[1])
         self.copy_slot(source[0], target[0])
         for name in ("conv_ring", "ring_d", "ring_k", "ring_g", "folded"):
             if name in self.buffers:
@@ -65,17 +66,18 @@ class StatePool:
             conv, ssm = self.read(np.array([slot]), np.array([ring]))
             self.buffers["conv"][:, target], self.buffers["ssm"][:, target] = conv[:, 0], ssm[:, 0]
 
-    def _fold(
-        self, slots: np.ndarray, rings: np.ndarray, into: tuple[Tensor, Tensor] | None
-    ) -> None:
-        count, backend = len(slots), self.buffers._module
-        if not (count and self._layers):
-            return
+    def _look(self, slots: np.ndarray, rings: np.ndarray, heirs: np.ndarray | int) -> Rows:
+        """Rows at the requests' lengths. The device flags the heir of one that awaits a replay."""
+        count = len(slots)
         staged, fields = self._staging.acquire()
         fields[:count] = 0
-        fields[:count, table.KIND] = table.LOOK
+        fields[:count, table.KIND], fields[:count, table.HEIR] = table.LOOK, heirs
         fields[:count, table.SLOT], fields[:count, table.RING] = slots, rings
         rows = Rows(self._table[:count], 0, table.LOOK)
-        backend.begin(self.buffers, staged[: count + 1], rows, False)
+        self.buffers._module.begin(self.buffers, staged[: count + 1], rows, False)
         self._staging.release()
-        backend.fold(self.buffers, self._layers, rows, into)
+        return rows
+
+    def _fold(self, rows: Rows, into: tuple[Tensor, Tensor] | None) -> None:
+        if len(rows.table) and self._layers:
+            self.buffers._module.fold(self.buffers, self._layers, rows, into)

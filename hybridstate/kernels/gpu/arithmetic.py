@@ -34,7 +34,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Float32 `x`, rounded to nearest."""
-    if INTERPRETED and DTYPE == tl.bfloat16:
+    if INTERPRETED and tl.bfloat16 == DTYPE:
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
         x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -130,11 +130,18 @@ def finite(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def steady_sum(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """A sum whose bits do not follow its order, which Triton picks by the alignment of loads."""
+    return tl.sum(x.to(tl.float64), AXIS, keep_dims=AXIS is not None).to(tl.float32)
+
+
+@triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
     power = x * -1.4426950408889634
     if not INTERPRETED and is_cuda():  # without the code for subnormals, half of the instructions
         return x * tl.inline_asm_elementwise(
-            "{ .reg .f32 e; ex2.approx.ftz.f32 e, $1; add.f32 e, e, 1.0; rcp.approx.ftz.f32 $0, e; }",
+            "{ .reg .f32 e; ex2.approx.ftz.f32 e, $1; add.f32 e, e, 1.0;"
+            " rcp.approx.ftz.f32 $0, e; }",
             "=r,r",
             [power],
             tl.float32,
@@ -156,7 +163,7 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def state_decay(g: tl.tensor) -> tl.tensor:
-    """`exp(g)` to the last bit near 1, where the hardware's small bias would build up in a state."""
+    """`exp(g)` to the last bit near 1, where the hardware's bias would build up in a state."""
     near = tl.maximum(g, -0.125)
     series = 1 + near * (1 + near * (1 / 2 + near * (1 / 6 + near * (1 / 24 + near * (1 / 120)))))
     return tl.where(g > -0.125, series, tl.exp(g))

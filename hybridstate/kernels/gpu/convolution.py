@@ -14,11 +14,11 @@ from hybridstate.kernels.gpu.launch import Marks, Pool, await_previous, kernel, 
 from hybridstate.kernels.gpu.table import (
     Row,
     ancestors,
-    parent_of,
     checkpoint_at,
     checkpoint_range,
     find_row,
     load_row,
+    parent_of,
     zero_padding,
 )
 from hybridstate.kernels.gpu.views import View, aligned, block, element, load_float, start, view
@@ -37,7 +37,13 @@ class Operands(NamedTuple):
 
 @triton.jit
 def ring_inputs(
-    conv_ring: View, layer: tl.tensor, ring: tl.tensor, position: tl.tensor, offset: tl.tensor, channel: tl.tensor, C: tl.constexpr
+    conv_ring: View,
+    layer: tl.tensor,
+    ring: tl.tensor,
+    position: tl.tensor,
+    offset: tl.tensor,
+    channel: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tensor:
     """Pointers to the inputs `offset` tokens from `position`."""
     entry = wrapped(position, offset, C.taps + C.width)
@@ -46,17 +52,27 @@ def ring_inputs(
 
 @triton.jit
 def _input(
-    conv_ring: View, layer: tl.tensor, row: Row, x: View, token: tl.tensor, channel: tl.tensor,
-    C: tl.constexpr, ALIGNED: tl.constexpr,
+    conv_ring: View,
+    layer: tl.tensor,
+    row: Row,
+    x: View,
+    token: tl.tensor,
+    channel: tl.tensor,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tensor:
     """The input of a row's `token`. Negative ones came before the row, and are in the ring."""
     new = element(x, row.first + token, 0, channel, C.dtype, ALIGNED)
     old = ring_inputs(conv_ring, layer, row.ring, row.position, token, channel, C)
-    return tl.load(tl.where(token >= 0, new, old), both(token < row.width, channel < C.conv_dim), 0.0)
+    return tl.load(
+        tl.where(token >= 0, new, old), both(token < row.width, channel < C.conv_dim), 0.0
+    )
 
 
 @triton.jit
-def _load_weights(operands: Operands, channel: tl.tensor, C: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tuple:
+def _load_weights(
+    operands: Operands, channel: tl.tensor, C: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tuple:
     """Each tap's weights, oldest first, then the bias."""
     inside, weights = channel < C.conv_dim, ()
     for tap in tl.static_range(C.taps + 1):
@@ -70,8 +86,14 @@ def _load_weights(operands: Operands, channel: tl.tensor, C: tl.constexpr, ALIGN
 
 @triton.jit
 def _write_output(
-    inputs: tl.tuple, weights: tl.tuple, row: Row, out: View, token: tl.tensor, channel: tl.tensor,
-    C: tl.constexpr, ALIGNED: tl.constexpr,
+    inputs: tl.tuple,
+    weights: tl.tuple,
+    row: Row,
+    out: View,
+    token: tl.tensor,
+    channel: tl.tensor,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
     total = weights[C.taps + 1]
     for tap in tl.static_range(C.taps + 1):
@@ -82,8 +104,17 @@ def _write_output(
 
 @triton.jit
 def _convolve_chain(
-    conv_ring: View, layer: tl.tensor, row: Row, operands: Operands, weights: tl.tuple, first: tl.tensor, end: tl.tensor,
-    channel: tl.tensor, INTO_RING: tl.constexpr, C: tl.constexpr, ALIGNED: tl.constexpr,
+    conv_ring: View,
+    layer: tl.tensor,
+    row: Row,
+    operands: Operands,
+    weights: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    channel: tl.tensor,
+    INTO_RING: tl.constexpr,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
     """Write the outputs of the row's tokens from `first` to `end`, each following the last."""
     RUN: tl.constexpr = C.BW if INTO_RING and C.BW < 8 else 8
@@ -105,8 +136,14 @@ def _convolve_chain(
 
 @kernel
 def _convolve_windows(
-    conv_ring: View, layer: tl.int32, rows: View, kinds: tl.int32, operands: Operands,
-    C: tl.constexpr, ALIGNED: tl.constexpr, CHANNELS: tl.constexpr,
+    conv_ring: View,
+    layer: tl.int32,
+    rows: View,
+    kinds: tl.int32,
+    operands: Operands,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ) -> None:
     await_previous(C)
     BLOCKS: tl.constexpr = (C.conv_dim + CHANNELS - 1) // CHANNELS
@@ -114,12 +151,16 @@ def _convolve_windows(
     channel = tl.program_id(0) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)
     weights, shape = _load_weights(operands, channel, C, ALIGNED), tl.load(row.fields + table.SHAPE)
     if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
-        _convolve_chain(conv_ring, layer, row, operands, weights, 0, row.width, channel, True, C, ALIGNED)
-        # A tree's nodes are done again from the cached inputs, with taps that follow their ancestors.
+        _convolve_chain(
+            conv_ring, layer, row, operands, weights, 0, row.width, channel, True, C, ALIGNED
+        )
+        # A tree's nodes are done again, from cached inputs, with taps that follow ancestors.
         for node in range(2, tl.where(shape == table.TREE, row.width, 0)):
             lineage, source, inputs = ancestors(row.fields, node, True), tl.cast(node, tl.int32), ()
             for _ in tl.static_range(C.taps + 1):
-                inputs = (_input(conv_ring, layer, row, operands.x, source, channel, C, ALIGNED),) + inputs
+                inputs = (
+                    _input(conv_ring, layer, row, operands.x, source, channel, C, ALIGNED),
+                ) + inputs
                 source = parent_of(lineage, source)
             _write_output(inputs, weights, row, operands.out, node, channel, C, ALIGNED)
     zero_padding(row, operands.out, 0, channel, channel < C.conv_dim, C.dtype)
@@ -127,8 +168,16 @@ def _convolve_windows(
 
 @kernel
 def _convolve_prompts(
-    pool: Pool, marks: Marks, layer: tl.int32, rows: View, count: tl.int32, checkpoints: tl.int32, operands: Operands,
-    C: tl.constexpr, ALIGNED: tl.constexpr, CHANNELS: tl.constexpr,
+    pool: Pool,
+    marks: Marks,
+    layer: tl.int32,
+    rows: View,
+    count: tl.int32,
+    checkpoints: tl.int32,
+    operands: Operands,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ) -> None:
     await_previous(C)
     BLOCKS: tl.constexpr = (C.conv_dim + CHANNELS - 1) // CHANNELS
@@ -138,7 +187,9 @@ def _convolve_prompts(
     end = tl.minimum(first + C.chunk, row.width)
     if (row.kind == table.PROMPT) & (first < end):
         weights = _load_weights(operands, channel, C, ALIGNED)
-        _convolve_chain(pool.conv_ring, layer, row, operands, weights, first, end, channel, False, C, ALIGNED)
+        _convolve_chain(
+            pool.conv_ring, layer, row, operands, weights, first, end, channel, False, C, ALIGNED
+        )
         after, until = row.position + first, row.position + end
         first_mark, last_mark = checkpoint_range(marks, after, until)
         for mark in range(first_mark, last_mark * checkpoints):
@@ -146,33 +197,70 @@ def _convolve_prompts(
             for index in range(C.taps * (slot >= 0)):
                 source = position - row.position - C.taps + index
                 kept = _input(pool.conv_ring, layer, row, operands.x, source, channel, C, ALIGNED)
-                tl.store(block(pool.conv, layer, slot, C.dtype, False) + channel * C.taps + index, kept, inside)
+                tl.store(
+                    block(pool.conv, layer, slot, C.dtype, False) + channel * C.taps + index,
+                    kept,
+                    inside,
+                )
         if chunk == 0:  # only this chunk reads the ring, so only it may overwrite the ring
             tl.debug_barrier()
             for last in range(tl.maximum(row.width - C.taps, 0), row.width):
                 tail = _input(pool.conv_ring, layer, row, operands.x, last, channel, C, ALIGNED)
-                tl.store(ring_inputs(pool.conv_ring, layer, row.ring, row.position + last, 0, channel, C), tail, inside)
+                tl.store(
+                    ring_inputs(
+                        pool.conv_ring, layer, row.ring, row.position + last, 0, channel, C
+                    ),
+                    tail,
+                    inside,
+                )
 
 
 def convolve(
-    buffers: Buffers, layer: int, rows: Rows, weights: MixerWeights, x: torch.Tensor, out: torch.Tensor
+    buffers: Buffers,
+    layer: int,
+    rows: Rows,
+    weights: MixerWeights,
+    x: torch.Tensor,
+    out: torch.Tensor,
 ) -> None:
     C, pool, marks, *_ = prepared(buffers)
-    lines = [found._replace(inner=found.middle, middle=found.inner) for found in (view(x), view(out))]
+    lines = [
+        found._replace(inner=found.middle, middle=found.inner) for found in (view(x), view(out))
+    ]
     operands = Operands(lines[0], view(weights.conv_weight), view(weights.conv_bias), lines[1])
     count, taps = rows.table.shape[0], weights.conv_weight
     is_aligned = aligned(x, out) and taps.dtype == x.dtype and taps.is_contiguous()
     if rows.kinds & table.WINDOWS:
-        channels, warps = tuning.convolution(C)
+        channels = tuning.convolution_channels(C)
         launch(
-            buffers, _convolve_windows, (count * -(-C.conv_dim // channels),),
-            pool.conv_ring, layer, view(rows.table), rows.kinds, operands,
-            C, is_aligned, channels, num_warps=warps, overlap=C.overlap,
+            buffers,
+            _convolve_windows,
+            (count * -(-C.conv_dim // channels),),
+            pool.conv_ring,
+            layer,
+            view(rows.table),
+            rows.kinds,
+            operands,
+            C,
+            is_aligned,
+            channels,
+            overlap=C.overlap,
         )
     if rows.kinds & table.PROMPT:
         chunks, channels = rows.num_tokens // C.chunk + rows.num_prompts, 512
         launch(
-            buffers, _convolve_prompts, (chunks * -(-C.conv_dim // channels),),
-            pool, marks, layer, view(rows.table), count, int(rows.checkpoints), operands,
-            C, is_aligned, channels, overlap=C.overlap,
+            buffers,
+            _convolve_prompts,
+            (chunks * -(-C.conv_dim // channels),),
+            pool,
+            marks,
+            layer,
+            view(rows.table),
+            count,
+            int(rows.checkpoints),
+            operands,
+            C,
+            is_aligned,
+            channels,
+            overlap=C.overlap,
         )

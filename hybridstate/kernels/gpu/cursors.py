@@ -36,7 +36,9 @@ def _flag(cursors: tl.tuple, ring: tl.tensor, faults: tl.tensor) -> None:
 
 
 @kernel
-def _begin(cursors: tl.tuple, staged: View, rows: View, count: tl.int32, replayed: tl.int32) -> None:
+def _begin(
+    cursors: tl.tuple, staged: View, rows: View, count: tl.int32, replayed: tl.int32
+) -> None:
     # One program, so that the report at the end covers every row on every rank alike.
     size = count * number(rows.outer).to(tl.int32)
     for base in range(0, size, 32 * BLOCK):
@@ -48,20 +50,23 @@ def _begin(cursors: tl.tuple, staged: View, rows: View, count: tl.int32, replaye
         numbers, at, kind, ring = _rows(rows, base, count)
         live, stepping = kind > table.PADDING, (kind > table.PADDING) & (kind != table.LOOK)
         committed, owed = _cursors(cursors, ring)
-        position, debt = tl.load(committed, live), tl.load(owed, stepping, 0)
+        position, debt = tl.load(committed, live), tl.load(owed, live, 0)
         tl.store(committed, position + tl.load(at + table.KEPT, live), stepping)
         tl.store(at + table.POSITION, position, live)
         tl.store(row_fields(staged, numbers) + table.POSITION, position, live)
         due = table.OWES_RUN + tl.where(kind == table.VERIFY, table.OWES_PROMOTE, 0)
         tl.store(owed, due * replayed, stepping)
         fault = tl.where(debt & table.OWES_RUN != 0, table.NOT_RUN, table.MISSING_PROMOTE)
-        _flag(cursors, ring, tl.where(debt != 0, fault, 0))
+        _flag(cursors, ring, tl.where(stepping & (debt != 0), fault, 0))
+        heir = tl.load(at + table.HEIR, kind == table.LOOK, -1)
+        lost = tl.load(start(cursors[2], tl.int32) + ring, heir >= 0, 0) & table.NOT_RUN
+        _flag(cursors, heir, tl.where((heir >= 0) & (debt == table.OWES_RUN), table.NOT_RUN, lost))
     tl.debug_barrier()
     tl.store(row_fields(staged, count), tl.load(start(cursors[3], tl.int32), volatile=True))
 
 
 def begin(buffers: Buffers, staged: torch.Tensor, rows: Rows, replayed: bool) -> None:
-    """Copy `staged` to the table and record each row's start in both; report faults in its last row."""
+    """Copy `staged` to the table, and record each row's start in both; its last row gets faults."""
     arguments = prepared(buffers).cursors, view(staged), view(rows.table), rows.table.shape[0]
     launch(buffers, _begin, (1,), *arguments, int(replayed), num_warps=8)
 
@@ -77,7 +82,10 @@ def _start_run(cursors: tl.tuple, rows: View, count: tl.int32) -> None:
     _, at, kind, ring = _rows(rows, tl.program_id(0) * BLOCK, count)
     live = kind > table.PADDING
     committed, owed = _cursors(cursors, ring)
-    debt, end = tl.load(owed, live, 0), tl.load(at + table.POSITION, live) + tl.load(at + table.KEPT, live)
+    debt, end = (
+        tl.load(owed, live, 0),
+        tl.load(at + table.POSITION, live) + tl.load(at + table.KEPT, live),
+    )
     awaited = tl.where(kind == table.VERIFY, table.OWES_PROMOTE, table.OWES_RUN)
     current = (debt & awaited != 0) & (tl.load(committed, live) == end) & (kind != table.SPENT)
     stale = live & (current == 0)
@@ -92,7 +100,9 @@ def start_run(buffers: Buffers, rows: Rows) -> None:
 
 
 @kernel
-def _set_parents(cursors: tl.tuple, rows: View, count: tl.int32, parents: View, given: tl.int32, by_row: tl.int32) -> None:
+def _set_parents(
+    cursors: tl.tuple, rows: View, count: tl.int32, parents: View, given: tl.int32, by_row: tl.int32
+) -> None:
     numbers, at, kind, ring = _rows(rows, tl.program_id(0) * BLOCK, count)
     live = kind == table.VERIFY
     entry = tl.where(by_row != 0, numbers, tl.load(at + table.VERIFIES_BEFORE, live, 0))
@@ -110,17 +120,28 @@ def _set_parents(cursors: tl.tuple, rows: View, count: tl.int32, parents: View, 
 
 
 def set_parents(buffers: Buffers, rows: Rows, parents: torch.Tensor, by_row: bool) -> None:
-    _launch_on_rows(buffers, _set_parents, rows, view(parents, torch.int64), parents.shape[1], int(by_row))
+    _launch_on_rows(
+        buffers, _set_parents, rows, view(parents, torch.int64), parents.shape[1], int(by_row)
+    )
 
 
 @kernel
 def _accept(
-    cursors: tl.tuple, rows: View, count: tl.int32, counts: View, leaves: View, slots: View, given: tl.int32, first_row: tl.int32
+    cursors: tl.tuple,
+    rows: View,
+    count: tl.int32,
+    counts: View,
+    leaves: View,
+    slots: View,
+    given: tl.int32,
+    first_row: tl.int32,
 ) -> None:
     numbers, at, kind, ring = _rows(rows, tl.program_id(0) * BLOCK, count)
     live, spent = kind == table.VERIFY, kind == table.SPENT
     committed, owed = _cursors(cursors, ring)
-    entry = tl.where(first_row < 0, tl.load(at + table.VERIFIES_BEFORE, live, 0), numbers - first_row)
+    entry = tl.where(
+        first_row < 0, tl.load(at + table.VERIFIES_BEFORE, live, 0), numbers - first_row
+    )
     listed = live & (entry >= 0) & (entry < given)
     has_counts, has_leaves = counts.address != ABSENT, leaves.address != ABSENT
     accepted = load_index(counts, entry, 0, listed)
@@ -131,7 +152,9 @@ def _accept(
     node = tl.where(keeps, leaf, 0).to(tl.int32)
     path = tl.where(keeps, ancestors(tl.where(live, at, start(rows, tl.int32)), node, keeps), 0)
 
-    disagree = has_counts & has_leaves & (accepted != count_bits(path)) & (shape != table.NOT_A_TREE)
+    disagree = (
+        has_counts & has_leaves & (accepted != count_bits(path)) & (shape != table.NOT_A_TREE)
+    )
     faults = tl.where((in_range == 0) | disagree, table.BAD_COUNT, 0)
     faults |= tl.where((shape == table.TREE) & (has_leaves == 0), table.TREE_BY_COUNTS, 0)
     faults |= tl.where(tl.load(owed, live, 0) & table.OWES_RUN != 0, table.NOT_RUN, 0)

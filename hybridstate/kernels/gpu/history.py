@@ -13,6 +13,7 @@ from hybridstate.kernels.gpu.arithmetic import (
     ones_where,
     split,
     state_decay,
+    steady_sum,
     widen,
     wrapped,
 )
@@ -39,7 +40,9 @@ class Tokens(NamedTuple):
 
 
 @triton.jit
-def head_state(states: View, layer: tl.tensor, slot: tl.tensor, head: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def head_state(
+    states: View, layer: tl.tensor, slot: tl.tensor, head: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
     return block(states, layer, slot, C.state_dtype, C.aligned) + head * (C.V * C.K)
 
 
@@ -71,11 +74,19 @@ def store_tile(state: tl.tensor, lane: tl.tensor, tile: tl.tensor, C: tl.constex
 
 @triton.jit
 def round_tile(
-    tile: tl.tensor, layer: tl.tensor, head: tl.tensor, lane: tl.tensor, position: tl.tensor, C: tl.constexpr
+    tile: tl.tensor,
+    layer: tl.tensor,
+    head: tl.tensor,
+    lane: tl.tensor,
+    position: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tensor:
     """In the state's dtype: to nearest, or at random by a hash of `position` and the element."""
     if C.stochastic:
-        seed = position.to(tl.uint32) * rounding.POSITION_FACTOR + layer.to(tl.uint32) * rounding.LAYER_FACTOR
+        seed = (
+            position.to(tl.uint32) * rounding.POSITION_FACTOR
+            + layer.to(tl.uint32) * rounding.LAYER_FACTOR
+        )
         noise = _tile(head * (C.V * C.K), lane, tile.shape[0], C)[0].to(tl.uint32) + seed
         noise = (noise ^ noise >> 16) * rounding.FIRST_MIX
         noise = (noise ^ noise >> 16) * rounding.SECOND_MIX
@@ -86,23 +97,34 @@ def round_tile(
 
 
 @triton.jit
-def head_ring(pool: Pool, layer: tl.tensor, ring: tl.tensor, head: tl.tensor, C: tl.constexpr) -> Ring:
+def head_ring(
+    pool: Pool, layer: tl.tensor, ring: tl.tensor, head: tl.tensor, C: tl.constexpr
+) -> Ring:
     SHARED: tl.constexpr = C.history + C.width
     G: tl.constexpr = C.K if C.channel_decay else 1
     return Ring(
         block(pool.ring_d, layer, ring, C.d_dtype, C.aligned) + head * (C.history * C.V),
-        block(pool.ring_k, layer, ring, C.dtype, C.aligned) + head // (C.HV // C.H) * (SHARED * C.K),
-        block(pool.ring_g, layer, ring, tl.float32, C.aligned and C.channel_decay) + head * (SHARED * G),
+        block(pool.ring_k, layer, ring, C.dtype, C.aligned)
+        + head // (C.HV // C.H) * (SHARED * C.K),
+        block(pool.ring_g, layer, ring, tl.float32, C.aligned and C.channel_decay)
+        + head * (SHARED * G),
         block(pool.folded, layer, ring, tl.int32, False) + head * C.cursors,
     )
 
 
 @triton.jit
 def d_entries(
-    ring: Ring, position: tl.tensor, offset: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr
+    ring: Ring,
+    position: tl.tensor,
+    offset: tl.tensor,
+    lane: tl.tensor,
+    TILE: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tensor:
     """Pointers `[TILE, entries]`, for a row of offsets from `position`."""
-    return ring.d + lane + (wrapped(position, offset, C.history) * C.V + tl.arange(0, TILE)[:, None])
+    return (
+        ring.d + lane + (wrapped(position, offset, C.history) * C.V + tl.arange(0, TILE)[:, None])
+    )
 
 
 @triton.jit
@@ -127,11 +149,15 @@ def load_folded(ring: Ring, first_lane: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_folded(ring: Ring, first_lane: tl.tensor, end_lane: tl.tensor, position: tl.tensor, C: tl.constexpr) -> None:
+def store_folded(
+    ring: Ring, first_lane: tl.tensor, end_lane: tl.tensor, position: tl.tensor, C: tl.constexpr
+) -> None:
     tl.debug_barrier()  # every warp has read the old cursor, and has written its tiles
     cursor = tl.arange(0, 16)
     lane = cursor * memory.CURSOR_ROWS
-    tl.store(ring.folded + cursor, position, (lane >= first_lane) & (lane < end_lane) & (lane < C.V))
+    tl.store(
+        ring.folded + cursor, position, (lane >= first_lane) & (lane < end_lane) & (lane < C.V)
+    )
 
 
 @triton.jit
@@ -140,7 +166,7 @@ def sum_decays(chosen: tl.tensor, g: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.channel_decay:
         return dot(ones_where(chosen), split(g, 3))
     else:
-        return tl.sum(tl.where(chosen, tl.trans(g), 0.0), 1, keep_dims=True)
+        return steady_sum(tl.where(chosen, tl.trans(g), 0.0), 1)
 
 
 @triton.jit
@@ -149,9 +175,9 @@ def to_fold(keys: tl.tensor, g: tl.tensor, C: tl.constexpr) -> Tokens:
     token = tl.arange(0, g.shape[0])
     to_end = tl.exp(sum_decays(token[None, :] > token[:, None], g, C))
     if C.channel_decay:
-        return Tokens(split(widen(keys) * to_end, C.parts), 1.0, state_decay(tl.sum(g, 0, keep_dims=True)))
+        return Tokens(split(widen(keys) * to_end, C.fine_parts), 1.0, state_decay(steady_sum(g, 0)))
     else:
-        return Tokens(split(keys, 3), tl.trans(to_end), state_decay(tl.sum(g)))
+        return Tokens(split(keys, 3), tl.trans(to_end), state_decay(steady_sum(g, None)))
 
 
 @triton.jit
@@ -165,7 +191,12 @@ def load_history(ring: Ring, folded: tl.tensor, length: tl.tensor, C: tl.constex
 
 @triton.jit
 def load_history_d(
-    ring: Ring, folded: tl.tensor, length: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr
+    ring: Ring,
+    folded: tl.tensor,
+    length: tl.tensor,
+    lane: tl.tensor,
+    TILE: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tensor:
     entry = tl.arange(0, C.BH)[None, :]
     live = (entry < length) & tile_lanes(lane, TILE, C)[1]
@@ -184,4 +215,4 @@ def prefetch_history_d(ring: Ring, folded: tl.tensor, length: tl.tensor, C: tl.c
 def fold_tile(tile: tl.tensor, d: tl.tensor, tokens: Tokens, C: tl.constexpr) -> tl.tensor:
     """The float32 tile after these tokens. The old one is added last: tensor cores truncate."""
     update = dot(split(widen(d) * tokens.to_end, C.fine_parts), tokens.keys)
-    return widen(tile) * tokens.total + update
+    return tl.fma(widen(tile), tokens.total, update)

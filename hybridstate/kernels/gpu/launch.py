@@ -49,12 +49,11 @@ class Shape:
     dt_low: float
     dt_high: float
     gate_bound: float
-    # Types, and bf16 parts: for reading the state, for the ring, and for what is folded into a state.
+    # Types, and bf16 parts: for reading the state, and for sums of `d`, whose terms can cancel.
     dtype: Any
     state_dtype: Any
     d_dtype: Any
     parts: int
-    ring_parts: int
     fine_parts: int
     stochastic: bool
     fraction_bits: int
@@ -102,7 +101,9 @@ def prepared(buffers: Buffers) -> Prepared:
         sizes = 16 * (config.checkpoint_interval or 0), 16 * slots.shape[1]
         cursors = view(buffers["committed"]), view(buffers["owed"]), view(faults), view(faults[-1:])
         on_gpu = buffers.device.type == "cuda"
-        processors = torch.cuda.get_device_properties(buffers.device).multi_processor_count if on_gpu else 1
+        processors = (
+            torch.cuda.get_device_properties(buffers.device).multi_processor_count if on_gpu else 1
+        )
         shape: Any = _shape(buffers) if config.mixer is not None else None
         buffers._prepared = Prepared(shape, pool, Marks(view(slots), *sizes), cursors, processors)
     return buffers._prepared
@@ -143,7 +144,6 @@ def _shape(buffers: Buffers) -> Shape:
         state_dtype=DTYPES[config.state_dtype],
         d_dtype=tl.float32 if exact else tl.bfloat16,
         parts=parts,
-        ring_parts=3 if parts == 2 and config.history > 16 else parts,
         fine_parts=solve_parts(config),
         stochastic=config.stochastic_rounding,
         fraction_bits=fraction_bits,
@@ -164,11 +164,17 @@ def _can_overlap() -> bool:
 def kernel(function: Callable[..., None]) -> Any:
     """A Triton kernel that is specialised on its constexprs alone."""
     parameters = inspect.signature(function).parameters.values()
-    return triton.jit(do_not_specialize=[p.name for p in parameters if p.annotation is tl.int32])(function)
+    return triton.jit(do_not_specialize=[p.name for p in parameters if p.annotation is tl.int32])(
+        function
+    )
 
 
-def launch(buffers: Buffers, function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+def launch(
+    buffers: Buffers, function: Any, grid: tuple[int, ...], *args: Any, **options: Any
+) -> None:
     """Launch on the buffers' device. With `overlap=True` the kernel must call `await_previous`."""
+    # Otherwise which products fuse with their sums, and so the last bit, differs between forms.
+    options["enable_fp_fusion"] = False
     if options.pop("overlap", False):
         options["launch_pdl"] = True
     try:
@@ -179,8 +185,8 @@ def launch(buffers: Buffers, function: Any, grid: tuple[int, ...], *args: Any, *
             function[grid](*args, **options)
     except triton.OutOfResources as error:
         raise ConfigError(
-            f"this config needs {error.required:,} of {error.name} and the GPU has {error.limit:,}; "
-            "lower max_width or history, use 16-bit activations, or pass backend='torch'"
+            f"this config needs {error.required:,} of {error.name}; the GPU has {error.limit:,}. "
+            "Lower max_width or history, use 16-bit activations, or pass backend='torch'"
         ) from error
 
 

@@ -39,9 +39,9 @@ def key_lines(
     source: View, token: tl.tensor, head: tl.tensor, C: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
     """Pointers `[tokens, BK]` to the q or k that value head `head` uses; `token` is a column."""
-    # The per-channel walk sums in an order that follows the layout of these loads, so it has one.
-    VECTORS: tl.constexpr = ALIGNED and not C.channel_decay
-    return element(source, token, head // (C.HV // C.H), tl.arange(0, C.BK)[None, :], C.dtype, VECTORS)
+    return element(
+        source, token, head // (C.HV // C.H), tl.arange(0, C.BK)[None, :], C.dtype, ALIGNED
+    )
 
 
 @triton.jit
@@ -53,8 +53,10 @@ def load_keys(lines: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def load_decay(inputs: Inputs, token: tl.tensor, head: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """`g` and `dt`, `[tokens, BG]`, for a column of tokens. Those that do not exist do not decay."""
+def load_decay(
+    inputs: Inputs, token: tl.tensor, head: tl.tensor, exists: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """`g` and `dt`, `[tokens, BG]`, for a column of tokens. Absent ones do not decay."""
     channel = tl.arange(0, C.BG)[None, :]
     inside = channel < C.K
     raw = load_float(inputs.a, token, head, channel, exists & inside, C.dtype)
@@ -69,12 +71,17 @@ def load_decay(inputs: Inputs, token: tl.tensor, head: tl.tensor, exists: tl.ten
 
 @triton.jit
 def load_strength(
-    inputs: Inputs, token: tl.tensor, head: tl.tensor, exists: tl.tensor, dt: tl.tensor, C: tl.constexpr
+    inputs: Inputs,
+    token: tl.tensor,
+    head: tl.tensor,
+    exists: tl.tensor,
+    dt: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tuple:
     """How strongly each token writes (beta, or Mamba2's `dt`), and the head's `skip`."""
     if C.delta_rule:
-        beta = C.beta_scale * tl.sigmoid(load_float(inputs.b, token, head, 0, exists, C.dtype))
-        return beta, 0.0
+        b = load_float(inputs.b, token, head, 0, exists, C.dtype)
+        return tl.div_rn(C.beta_scale, 1 + tl.exp(-b)), 0.0
     else:
         return dt, load_float(inputs.D, head, 0, 0, True, C.dtype)
 
@@ -83,7 +90,7 @@ def load_strength(
 def key_factors(strength: tl.tensor, squared_norm: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """`write` and `erase`."""
     if C.delta_rule:
-        return strength * tl.rsqrt(squared_norm + 1e-6), strength / (squared_norm + 1e-6)
+        return strength * tl.rsqrt(squared_norm + 1e-6), tl.div_rn(strength, squared_norm + 1e-6)
     else:
         return strength, tl.zeros_like(strength)
 

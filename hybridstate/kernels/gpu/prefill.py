@@ -10,7 +10,16 @@ from hybridstate import memory
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu import tuning
-from hybridstate.kernels.gpu.arithmetic import Parts, dot, narrow, split, state_decay, transposed, widen
+from hybridstate.kernels.gpu.arithmetic import (
+    Parts,
+    dot,
+    narrow,
+    split,
+    state_decay,
+    steady_sum,
+    transposed,
+    widen,
+)
 from hybridstate.kernels.gpu.history import (
     Tokens,
     fold_tile,
@@ -23,8 +32,8 @@ from hybridstate.kernels.gpu.history import (
     round_tile,
     store_folded,
     store_tile,
-    tile_lanes,
     sum_decays,
+    tile_lanes,
     to_fold,
 )
 from hybridstate.kernels.gpu.launch import Marks, Pool, await_previous, kernel, launch, prepared
@@ -40,7 +49,13 @@ from hybridstate.kernels.gpu.mixer import (
 )
 from hybridstate.kernels.gpu.table import checkpoint_at, checkpoint_range, find_row
 from hybridstate.kernels.gpu.views import View, aligned, block, element, view
-from hybridstate.kernels.gpu.window import couple_by_channel, decay_between, squared_norms, substitute
+from hybridstate.kernels.gpu.window import (
+    couple_by_channel,
+    decay_between,
+    line_of,
+    squared_norms,
+    substitute,
+)
 from hybridstate.kernels.rows import Rows
 from hybridstate.mixers import MixerWeights
 
@@ -55,7 +70,9 @@ class Workspace(NamedTuple):
 
 
 @triton.jit
-def _matrix_part(work: Workspace, head: tl.tensor, PART: tl.constexpr, token: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _matrix_part(
+    work: Workspace, head: tl.tensor, PART: tl.constexpr, token: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
     """Pointers `[target, source]`; each token has one line."""
     lines = block(work.matrices, head, PART, tl.bfloat16, True)
     return lines + (token * C.chunk + tl.arange(0, C.chunk)[None, :])
@@ -63,7 +80,13 @@ def _matrix_part(work: Workspace, head: tl.tensor, PART: tl.constexpr, token: tl
 
 @triton.jit
 def _store_matrix(
-    work: Workspace, head: tl.tensor, WHICH: tl.constexpr, token: tl.tensor, exists: tl.tensor, matrix: tl.tensor, C: tl.constexpr
+    work: Workspace,
+    head: tl.tensor,
+    WHICH: tl.constexpr,
+    token: tl.tensor,
+    exists: tl.tensor,
+    matrix: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     parts = split(matrix, C.fine_parts).terms
     for i in tl.static_range(len(parts)):
@@ -73,11 +96,19 @@ def _store_matrix(
 
 @triton.jit
 def _load_matrix(
-    work: Workspace, head: tl.tensor, WHICH: tl.constexpr, token: tl.tensor, exists: tl.tensor, PARTS: tl.constexpr, C: tl.constexpr
+    work: Workspace,
+    head: tl.tensor,
+    WHICH: tl.constexpr,
+    token: tl.tensor,
+    exists: tl.tensor,
+    PARTS: tl.constexpr,
+    C: tl.constexpr,
 ) -> Parts:
     parts: tl.tuple = ()
     for i in tl.static_range(PARTS):
-        parts += split(tl.load(_matrix_part(work, head, WHICH * C.fine_parts + i, token, C), exists, 0.0), 1).terms
+        parts += split(
+            tl.load(_matrix_part(work, head, WHICH * C.fine_parts + i, token, C), exists, 0.0), 1
+        ).terms
     return transposed(Parts(parts, head))
 
 
@@ -88,7 +119,12 @@ def _scalars(work: Workspace, head: tl.tensor, WHICH: tl.constexpr, token: tl.te
 
 @kernel
 def _solve_chunks(
-    rows: View, count: tl.int32, inputs: Inputs, work: Workspace, C: tl.constexpr, ALIGNED: tl.constexpr
+    rows: View,
+    count: tl.int32,
+    inputs: Inputs,
+    work: Workspace,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
     await_previous(C)
     head = tl.program_id(0) % C.HV
@@ -107,13 +143,13 @@ def _solve_chunks(
             to_keys, _decayed = couple_by_channel(keys, masks, keys, g, length)
             to_queries, _decayed = couple_by_channel(queries, masks, keys, g, length)
         else:
-            between, from_start = decay_between(g, source <= target)
+            between, from_start = decay_between(g, source <= target, C)
             to_keys, to_queries = dot(k, transposed(k)) * between, dot(q, transposed(k)) * between
-            to_end = tl.sum(tl.where(target == C.chunk - 1, between, 0.0), 0, keep_dims=True)
+            to_end = widen(line_of(between, C.chunk - 1))
             if not C.delta_rule:
                 to_end *= tl.trans(strength)
             tl.store(_scalars(work, head, TO_END, first + source), to_end, source < length)
-            tl.store(_scalars(work, head, TOTAL, first), state_decay(tl.sum(g)))
+            tl.store(_scalars(work, head, TOTAL, first), state_decay(steady_sum(g, None)))
         gain = query_gain(squared_norms(q), C)
         tl.store(_scalars(work, head, FROM_QUERIES, token), gain * from_start, exists)
         mix = tl.where(source <= target, to_queries * gain, 0.0)
@@ -121,7 +157,9 @@ def _solve_chunks(
             write, erase = key_factors(strength, squared_norms(k), C)
             norm = key_factors(1.0, squared_norms(k), C)[0]
             tl.store(_scalars(work, head, FROM_KEYS, token), -norm * from_start, exists)
-            solution = substitute(tl.where(source < target, to_keys * -erase, 0.0), C.chunk, 3 if C.parts > 1 else 2)
+            solution = substitute(
+                tl.where(source < target, to_keys * -erase, 0.0), C.chunk, 3 if C.parts > 1 else 2
+            )
             _store_matrix(work, head, SOLUTION, token, exists, solution * tl.trans(write), C)
         else:  # `d` is only `v` scaled, so the scan is handed `v` and the scale goes here
             mix = mix * tl.trans(strength) + tl.where(source == target, skip, 0.0)
@@ -130,8 +168,18 @@ def _solve_chunks(
 
 @kernel
 def _scan_chunks(
-    pool: Pool, marks: Marks, layer: tl.int32, rows: View, count: tl.int32, inputs: Inputs, work: Workspace, out: View,
-    C: tl.constexpr, ALIGNED: tl.constexpr, CHECKPOINTS: tl.constexpr, T: tl.constexpr,
+    pool: Pool,
+    marks: Marks,
+    layer: tl.int32,
+    rows: View,
+    count: tl.int32,
+    inputs: Inputs,
+    work: Workspace,
+    out: View,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    CHECKPOINTS: tl.constexpr,
+    T: tl.constexpr,
 ) -> None:
     await_previous(C)
     TILES: tl.constexpr = (C.V + T.tile - 1) // T.tile
@@ -152,14 +200,24 @@ def _scan_chunks(
 
         for done in tl.range(0, row.width, C.chunk, num_stages=T.stages):
             first, length = row.first + done, row.width - done
-            token, exists, tokens, kept = first + line, line < length, first + column, column < length
+            token, exists, tokens, kept = (
+                first + line,
+                line < length,
+                first + column,
+                column < length,
+            )
             keys = load_keys(key_lines(inputs.k, token, head, C, ALIGNED), exists, C)
             queries = load_keys(key_lines(inputs.q, token, head, C, ALIGNED), exists, C)
-            d = tl.load(element(inputs.v, tokens, head, lanes, C.dtype, ALIGNED), kept & inside, 0.0)
+            d = tl.load(
+                element(inputs.v, tokens, head, lanes, C.dtype, ALIGNED), kept & inside, 0.0
+            )
             if C.channel_decay:
                 g, _ = load_decay(inputs, token, head, exists, C)
                 from_start, folding = tl.exp(sum_decays(column <= line, g, C)), to_fold(keys, g, C)
-                k, q = split(widen(keys) * from_start, C.parts), split(widen(queries) * from_start, C.parts)
+                k, q = (
+                    split(widen(keys) * from_start, C.parts),
+                    split(widen(queries) * from_start, C.parts),
+                )
             else:
                 k, q = split(keys, 3), split(queries, 3)
                 to_end = tl.load(_scalars(work, head, TO_END, tokens), kept, 0.0)
@@ -168,11 +226,15 @@ def _scan_chunks(
             before = split(state, C.parts)
             result = dot(before, transposed(q))
             if C.delta_rule:
-                held = dot(before, transposed(k)) * tl.load(_scalars(work, head, FROM_KEYS, tokens), kept, 0.0)
+                held = dot(before, transposed(k)) * tl.load(
+                    _scalars(work, head, FROM_KEYS, tokens), kept, 0.0
+                )
                 solution = _load_matrix(work, head, SOLUTION, token, exists, C.fine_parts, C)
-                d = dot(split(held, C.parts), solution, dot(split(d, 3), solution))
+                d = dot(split(held, C.parts), solution) + dot(split(d, 3), solution)
             result *= tl.load(_scalars(work, head, FROM_QUERIES, tokens), kept, 0.0)
-            result = dot(split(d, C.parts), _load_matrix(work, head, MIX, token, exists, C.parts, C), result)
+            result = dot(
+                split(d, C.parts), _load_matrix(work, head, MIX, token, exists, C.parts, C), result
+            )
 
             if CHECKPOINTS:
                 after = row.position + done
@@ -190,21 +252,51 @@ def _scan_chunks(
             state = fold_tile(state, d, folding, C)
             outputs = element(out, tokens, head, lanes, C.dtype, ALIGNED)
             tl.store(outputs, narrow(result, C.dtype), kept & inside)
-        store_tile(stored, lane, round_tile(state, layer, head, lane, row.position + row.width, C), C)
+        store_tile(
+            stored, lane, round_tile(state, layer, head, lane, row.position + row.width, C), C
+        )
 
 
-def prefill(buffers: Buffers, layer: int, rows: Rows, weights: MixerWeights, inputs: tuple, out: torch.Tensor) -> None:
+def prefill(
+    buffers: Buffers,
+    layer: int,
+    rows: Rows,
+    weights: MixerWeights,
+    inputs: tuple,
+    out: torch.Tensor,
+) -> None:
     C, pool, marks, *_ = prepared(buffers)
     views, where = input_views(inputs, weights), (view(rows.table), rows.table.shape[0])
     work = Workspace(view(buffers["prompt_matrices"]), view(buffers["prompt_scalars"]))
     is_aligned = aligned(*inputs[:3], out)
     chunks, T = rows.num_tokens // C.chunk + rows.num_prompts, tuning.scan(C)
     launch(
-        buffers, _solve_chunks, (chunks * C.HV,), *where, views, work,
-        C, is_aligned, overlap=C.overlap, **tuning.solve(C).options(C),
+        buffers,
+        _solve_chunks,
+        (chunks * C.HV,),
+        *where,
+        views,
+        work,
+        C,
+        is_aligned,
+        overlap=C.overlap,
+        num_warps=tuning.solve_warps(C),
     )
     launch(
-        buffers, _scan_chunks, (rows.num_prompts * C.HV * -(-C.V // T.tile),),
-        pool, marks, layer, *where, views, work, view(out),
-        C, is_aligned, rows.checkpoints, T, overlap=C.overlap, **T.options(C),
+        buffers,
+        _scan_chunks,
+        (rows.num_prompts * C.HV * -(-C.V // T.tile),),
+        pool,
+        marks,
+        layer,
+        *where,
+        views,
+        work,
+        view(out),
+        C,
+        is_aligned,
+        rows.checkpoints,
+        T,
+        overlap=C.overlap,
+        num_warps=T.warps,
     )

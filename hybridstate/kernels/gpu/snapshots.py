@@ -6,7 +6,13 @@ import triton.language as tl
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu.arithmetic import count_bits, narrow, state_decay, widen
-from hybridstate.kernels.gpu.history import head_state, load_tile, round_tile, store_tile, tile_lanes
+from hybridstate.kernels.gpu.history import (
+    head_state,
+    load_tile,
+    round_tile,
+    store_tile,
+    tile_lanes,
+)
 from hybridstate.kernels.gpu.launch import Pool, await_previous, kernel, launch, prepared
 from hybridstate.kernels.gpu.mixer import (
     Inputs,
@@ -26,7 +32,13 @@ TILE = tl.constexpr(16)
 
 @kernel
 def _verify_with_snapshots(
-    pool: Pool, layer: tl.int32, rows: View, kinds: tl.int32, inputs: Inputs, out: View, C: tl.constexpr
+    pool: Pool,
+    layer: tl.int32,
+    rows: View,
+    kinds: tl.int32,
+    inputs: Inputs,
+    out: View,
+    C: tl.constexpr,
 ) -> None:
     await_previous(C)
     TILES: tl.constexpr = (C.V + TILE - 1) // TILE
@@ -42,7 +54,12 @@ def _verify_with_snapshots(
             parent = parent_of(lineage, tl.cast(node, tl.int32))
             if parent != node - 1:
                 tl.debug_barrier()
-                tile = load_tile(head_state(pool.snapshots, layer, row.ring, parent * C.HV + head, C), lane, TILE, C)
+                tile = load_tile(
+                    head_state(pool.snapshots, layer, row.ring, parent * C.HV + head, C),
+                    lane,
+                    TILE,
+                    C,
+                )
             token = tl.full((1, 1), row.first + node, tl.int32)
             k = widen(load_keys(key_lines(inputs.k, token, head, C, False), True, C))
             q = widen(load_keys(key_lines(inputs.q, token, head, C, False), True, C))
@@ -54,10 +71,12 @@ def _verify_with_snapshots(
             state, d = widen(tile) * state_decay(g), write * v
             if C.delta_rule:
                 d -= erase * tl.sum(state * k, 1, keep_dims=True)
-            state += d * k
+            state = tl.fma(d, k, state)
             gain = query_gain(tl.sum(q * q, 1, keep_dims=True), C)
             result = gain * tl.sum(state * q, 1, keep_dims=True) + skip * v
-            tl.store(element(out, token, head, lanes, C.dtype, False), narrow(result, C.dtype), inside)
+            tl.store(
+                element(out, token, head, lanes, C.dtype, False), narrow(result, C.dtype), inside
+            )
 
             tile = round_tile(state, layer, head, lane, row.position + count_bits(lineage), C)
             snapshot = head_state(pool.snapshots, layer, row.ring, node * C.HV + head, C)
@@ -66,7 +85,9 @@ def _verify_with_snapshots(
     zero_padding(row, out, head, lanes, inside, C.dtype)
 
 
-def verify_with_snapshots(buffers: Buffers, layer: int, rows: Rows, inputs: Inputs, out: torch.Tensor) -> None:
+def verify_with_snapshots(
+    buffers: Buffers, layer: int, rows: Rows, inputs: Inputs, out: torch.Tensor
+) -> None:
     C, pool, *_ = prepared(buffers)
     grid = (rows.table.shape[0] * C.HV * -(-C.V // TILE.value),)
     arguments = pool, layer, view(rows.table), rows.kinds, inputs, view(out), C

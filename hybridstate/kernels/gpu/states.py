@@ -36,7 +36,9 @@ def _place(rows: View, shares: tl.tensor) -> tl.tuple:
     return load_row(rows, tl.program_id(0) // shares), tl.program_id(0) % shares
 
 
-def _launch(buffers: Buffers, function: object, rows: Rows, layers: int, shares: int, *args: object) -> None:
+def _launch(
+    buffers: Buffers, function: object, rows: Rows, layers: int, shares: int, *args: object
+) -> None:
     C, pool, *_ = prepared(buffers)
     grid = rows.table.shape[0] * shares, layers
     launch(buffers, function, grid, pool, view(rows.table), rows.kinds, shares, *args, C)
@@ -44,8 +46,15 @@ def _launch(buffers: Buffers, function: object, rows: Rows, layers: int, shares:
 
 @triton.jit
 def _move_window(
-    pool: Pool, layer: tl.tensor, row: Row, position: tl.tensor, window: tl.tensor, share: tl.tensor, shares: tl.tensor,
-    TO_RING: tl.constexpr, C: tl.constexpr,
+    pool: Pool,
+    layer: tl.tensor,
+    row: Row,
+    position: tl.tensor,
+    window: tl.tensor,
+    share: tl.tensor,
+    shares: tl.tensor,
+    TO_RING: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     """Copy the convolution's inputs before `position` from the ring to `window`, or back."""
     tap = tl.arange(0, 4 if C.taps <= 4 else 8)[:, None]
@@ -54,7 +63,11 @@ def _move_window(
         inside = (tap < C.taps) & (channel < C.conv_dim)
         in_ring = ring_inputs(pool.conv_ring, layer, row.ring, position, tap - C.taps, channel, C)
         in_window = window + channel * C.taps + tap
-        tl.store(in_ring if TO_RING else in_window, tl.load(in_window if TO_RING else in_ring, inside), inside)
+        tl.store(
+            in_ring if TO_RING else in_window,
+            tl.load(in_window if TO_RING else in_ring, inside),
+            inside,
+        )
 
 
 @triton.jit
@@ -65,7 +78,13 @@ def _copy_state(source: tl.tensor, target: tl.tensor, C: tl.constexpr) -> None:
 
 @triton.jit
 def _write_state(
-    pool: Pool, layer: tl.tensor, row: Row, head: tl.tensor, position: tl.tensor, target: tl.tensor, C: tl.constexpr
+    pool: Pool,
+    layer: tl.tensor,
+    row: Row,
+    head: tl.tensor,
+    position: tl.tensor,
+    target: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     """Write a head's state at `position` to `target`, which may be where it is stored."""
     stored = head_state(pool.ssm, layer, row.slot, head, C)
@@ -84,20 +103,40 @@ def _write_state(
 
 @kernel
 def _fold(
-    pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, first_layer: tl.int32, conv: View, ssm: View, in_place: tl.int32, C: tl.constexpr
+    pool: Pool,
+    rows: View,
+    kinds: tl.int32,
+    shares: tl.int32,
+    first_layer: tl.int32,
+    conv: View,
+    ssm: View,
+    in_place: tl.int32,
+    C: tl.constexpr,
 ) -> None:
     layer = first_layer + tl.program_id(1)
     row, head = _place(rows, shares)
     if row.kind & kinds != 0:
         slot = tl.where(in_place != 0, row.slot, tl.program_id(0) // shares)
         _write_state(pool, layer, row, head, row.position, head_state(ssm, layer, slot, head, C), C)
-        _move_window(pool, layer, row, row.position, block(conv, layer, slot, C.dtype, False), head, shares, False, C)
+        _move_window(
+            pool,
+            layer,
+            row,
+            row.position,
+            block(conv, layer, slot, C.dtype, False),
+            head,
+            shares,
+            False,
+            C,
+        )
         if not C.snapshots:
             if in_place != 0:
                 store_folded(head_ring(pool, layer, row.ring, head, C), 0, C.V, row.position, C)
 
 
-def fold(buffers: Buffers, layers: range, rows: Rows, into: tuple[torch.Tensor, torch.Tensor] | None) -> None:
+def fold(
+    buffers: Buffers, layers: range, rows: Rows, into: tuple[torch.Tensor, torch.Tensor] | None
+) -> None:
     """Write each row's window and state at its start: in its slot, or in its line of `into`."""
     C, pool, *_ = prepared(buffers)
     targets = (pool.conv, pool.ssm) if into is None else map(view, into)
@@ -105,7 +144,9 @@ def fold(buffers: Buffers, layers: range, rows: Rows, into: tuple[torch.Tensor, 
 
 
 @kernel
-def _adopt(pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, layer: tl.int32, C: tl.constexpr) -> None:
+def _adopt(
+    pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, layer: tl.int32, C: tl.constexpr
+) -> None:
     row, head = _place(rows, shares)
     if row.kind & kinds != 0:
         end, window = row.position + row.width, block(pool.conv, layer, row.slot, C.dtype, False)
@@ -122,12 +163,17 @@ def adopt(buffers: Buffers, layer: int, rows: Rows) -> None:
 @triton.jit
 def _node_on_path(row: Row, depth: tl.tensor) -> tl.tensor:
     """The node that is the row's kept token number `depth`, counting from 1."""
-    path, node = tl.where(row.kind == table.SPENT, tl.load(row.fields + table.PATH), -1), tl.arange(0, 32)
+    path, node = (
+        tl.where(row.kind == table.SPENT, tl.load(row.fields + table.PATH), -1),
+        tl.arange(0, 32),
+    )
     return tl.sum((count_bits(path & (2 << node) - 1) < depth).to(tl.int32))
 
 
 @kernel
-def _checkpoint(pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, marks: Marks, C: tl.constexpr) -> None:
+def _checkpoint(
+    pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, marks: Marks, C: tl.constexpr
+) -> None:
     layer = tl.program_id(1)
     row, share = _place(rows, shares)
     end = row.position + tl.where(row.kind & kinds != 0, tl.load(row.fields + table.KEPT), 0)
@@ -141,7 +187,11 @@ def _checkpoint(pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, marks
                 target = head_state(pool.ssm, layer, slot, head, C)
                 if C.snapshots and position < end:
                     node = _node_on_path(row, position - row.position)
-                    _copy_state(head_state(pool.snapshots, layer, row.ring, node * C.HV + head, C), target, C)
+                    _copy_state(
+                        head_state(pool.snapshots, layer, row.ring, node * C.HV + head, C),
+                        target,
+                        C,
+                    )
                 else:
                     _write_state(pool, layer, row, head, position, target, C)
 
@@ -154,7 +204,9 @@ def checkpoint(buffers: Buffers, rows: Rows) -> None:
 
 
 @kernel
-def _restore_snapshots(pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, C: tl.constexpr) -> None:
+def _restore_snapshots(
+    pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, C: tl.constexpr
+) -> None:
     layer = tl.program_id(1)
     row, head = _place(rows, shares)
     leaf = top_bit(tl.load(row.fields + table.PATH))
@@ -164,17 +216,26 @@ def _restore_snapshots(pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32
 
 
 def restore_snapshots(buffers: Buffers, rows: Rows) -> None:
-    _launch(buffers, _restore_snapshots, rows, len(buffers.config.layers), buffers._mixer.value_heads)
+    _launch(
+        buffers, _restore_snapshots, rows, len(buffers.config.layers), buffers._mixer.value_heads
+    )
 
 
 @triton.jit
 def _gather_path(
-    ring: tl.tensor, row: Row, path: tl.tensor, share: tl.tensor, shares: tl.tensor,
-    HEADS: tl.constexpr, LENGTH: tl.constexpr, SIZE: tl.constexpr, C: tl.constexpr,
+    ring: tl.tensor,
+    row: Row,
+    path: tl.tensor,
+    share: tl.tensor,
+    shares: tl.tensor,
+    HEADS: tl.constexpr,
+    LENGTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     """Move the path's entries together in a ring of `[HEADS, LENGTH, SIZE]`.
 
-    No entry moves forward and a thread keeps to its own elements, so each is read before it is lost.
+    No entry moves forward and a thread keeps to its own elements, so none is lost unread.
     """
     for base in range(share * LINE, HEADS * SIZE, shares * LINE):
         index = base + tl.arange(0, LINE)
@@ -182,13 +243,19 @@ def _gather_path(
         for node in range(top_bit(path) + 1):
             if path >> node & 1 != 0:
                 if place != node:
-                    entry = tl.load(at + (row.position + node) % LENGTH * SIZE, index < HEADS * SIZE)
-                    tl.store(at + (row.position + place) % LENGTH * SIZE, entry, index < HEADS * SIZE)
+                    entry = tl.load(
+                        at + (row.position + node) % LENGTH * SIZE, index < HEADS * SIZE
+                    )
+                    tl.store(
+                        at + (row.position + place) % LENGTH * SIZE, entry, index < HEADS * SIZE
+                    )
                 place += 1
 
 
 @kernel
-def _gather_paths(pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, C: tl.constexpr) -> None:
+def _gather_paths(
+    pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, C: tl.constexpr
+) -> None:
     layer = tl.program_id(1)
     row, share = _place(rows, shares)
     path = tl.load(row.fields + table.PATH)
@@ -198,8 +265,20 @@ def _gather_paths(pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, C: 
         if not C.snapshots:
             ring = head_ring(pool, layer, row.ring, 0, C)
             _gather_path(ring.d, row, path, share, shares, C.HV, C.history, C.V, C)
-            _gather_path(ring.k, row, path, shares - 1 - share, shares, C.H, C.history + C.width, C.K, C)
-            _gather_path(ring.g, row, path, (share + 2) % shares, shares, C.HV, C.history + C.width, C.K if C.channel_decay else 1, C)
+            _gather_path(
+                ring.k, row, path, shares - 1 - share, shares, C.H, C.history + C.width, C.K, C
+            )
+            _gather_path(
+                ring.g,
+                row,
+                path,
+                (share + 2) % shares,
+                shares,
+                C.HV,
+                C.history + C.width,
+                C.K if C.channel_decay else 1,
+                C,
+            )
 
 
 def gather_paths(buffers: Buffers, rows: Rows) -> None:

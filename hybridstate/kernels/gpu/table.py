@@ -42,7 +42,7 @@ def load_row(rows: View, index: tl.tensor) -> Row:
 
 @triton.jit
 def find_row(rows: View, count: tl.tensor, COLUMN: tl.constexpr, index: tl.tensor) -> tl.tuple:
-    """The row that owns piece `index`, where `COLUMN` counts earlier rows' pieces; and which one."""
+    """The row that owns piece `index`, and its number there. `COLUMN` counts earlier pieces."""
     found = -1
     for base in range(0, count, 128):
         numbers = base + tl.arange(0, 128)
@@ -71,7 +71,10 @@ def zero_padding(
     row: Row, out: View, head: tl.tensor, lanes: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr
 ) -> None:
     """Write zeros for the row's share of the padding, and for itself if it has no request."""
-    pad_first, padding = tl.load(row.fields + table.PAD_FIRST), tl.load(row.fields + table.PAD_COUNT)
+    pad_first, padding = (
+        tl.load(row.fields + table.PAD_FIRST),
+        tl.load(row.fields + table.PAD_COUNT),
+    )
     own = tl.where(row.kind & (table.PADDING | table.SPENT) != 0, row.width, 0)
     for index in range(own + padding):
         token = tl.where(index < own, row.first + index, pad_first + index - own)
@@ -87,7 +90,9 @@ def checkpoint_range(marks: Marks, after: tl.tensor, until: tl.tensor) -> tl.tup
 
 
 @triton.jit
-def checkpoint_at(marks: Marks, row: Row, mark: tl.tensor, after: tl.tensor, until: tl.tensor) -> tl.tuple:
+def checkpoint_at(
+    marks: Marks, row: Row, mark: tl.tensor, after: tl.tensor, until: tl.tensor
+) -> tl.tuple:
     """A mark's position and slot. The slot is negative if there is nothing to write."""
     position = mark * number(marks.interval).to(tl.int32)
     if position <= after:

@@ -1,58 +1,53 @@
 """Launch configurations, each a pure function of the shapes. Tuned on an H100."""
 
-import dataclasses
-import json
-import os
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import triton
 
 from hybridstate.kernels.gpu.launch import Shape
 
-OVERRIDE: dict = json.loads(os.environ.get("TUNE", "{}"))
+#: Warps of the verify kernel that one multiprocessor has registers for.
+RESIDENT_WARPS = 8
 
 
 @dataclass(frozen=True)
 class Tiling:
     tile: int  # rows of the state at a time
     warps: int
-    stages: int = 1
-    registers: int | None = None
-    prefetch: int = 0
-
-    def options(self, C: Shape) -> dict[str, Any]:
-        capped = {"maxnreg": self.registers} if self.registers and C.overlap else {}
-        return {"num_warps": self.warps, **capped}
+    stages: int  # of the loop's pipeline
+    prefetch: int = 0  # rows to ask for while the window is solved
 
 
-def _over(name, tiling):
-    return dataclasses.replace(tiling, **OVERRIDE.get(name, {}))
+def _is_light(C: Shape) -> bool:
+    """Whether a few keys, in their parts, leave a warp registers to work with."""
+    return C.parts < 3 and C.BK <= 128
 
 
-def convolution(C: Shape) -> tuple[int, int]:
-    """Channels and warps per program."""
-    return OVERRIDE.get("conv", (512, 4) if C.width <= 8 else (256, 4))
+def _wide_tile(C: Shape) -> int:
+    return min(64, triton.next_power_of_2(C.V))
+
+
+def convolution_channels(C: Shape) -> int:
+    return 512 if C.width <= 8 else 256
 
 
 def verify(C: Shape) -> Tiling:
-    if C.BT == 8 and C.BH == 16 and C.parts < 3 and C.BK <= 128 and not C.channel_decay:
-        return _over("verify", Tiling(16, 1, 3, prefetch=16 if C.state_dtype.is_fp32() else 32))
-    return _over("verify", Tiling(16 if C.parts * C.BK > 512 else min(64, triton.next_power_of_2(C.V)), 4, 1))
+    if _is_light(C) and C.BT == 8 and C.BH == 16 and not C.channel_decay:
+        # One warp: Triton would repeat the window's 16 x 16 work in each.
+        return Tiling(16, 1, 3, prefetch=16 if C.state_dtype.is_fp32() else 32)
+    return Tiling(16 if C.parts * C.BK > 512 else _wide_tile(C), 4, 1)
 
 
 def shares(C: Shape, T: Tiling, heads: int, processors: int) -> int:
-    """Programs per head. A state's rows are independent, so this never changes a bit."""
+    """Programs per head, to fill the GPU. Rows of a state are independent: no bit changes."""
     tiles = -(-C.V // T.tile)
-    wanted = max(1, min(tiles, OVERRIDE.get("fill", 8) * processors // (heads * T.warps)))
-    wanted = min(tiles, OVERRIDE.get("shares", wanted))
+    wanted = max(1, min(tiles, RESIDENT_WARPS * processors // (heads * T.warps)))
     return -(-tiles // -(-tiles // wanted))
 
 
-def solve(C: Shape) -> Tiling:
-    return _over("solve", Tiling(0, 1 if C.parts < 3 and C.BK <= 128 else 4))
+def solve_warps(C: Shape) -> int:
+    return 1 if _is_light(C) and not C.channel_decay else 4
 
 
 def scan(C: Shape) -> Tiling:
-    return _over("scan", Tiling(min(64, triton.next_power_of_2(C.V)), 4, 3 if C.parts < 3 and C.BK <= 128 else 1))
+    return Tiling(_wide_tile(C), 4, 3 if _is_light(C) else 1)

@@ -44,8 +44,8 @@ from hybridstate.kernels.gpu.history import (
     round_tile,
     store_folded,
     store_tile,
-    to_fold,
     tile_lanes,
+    to_fold,
 )
 from hybridstate.kernels.gpu.launch import Pool, await_previous, kernel, launch, prefetch, prepared
 from hybridstate.kernels.gpu.mixer import (
@@ -61,7 +61,12 @@ from hybridstate.kernels.gpu.mixer import (
 from hybridstate.kernels.gpu.snapshots import verify_with_snapshots
 from hybridstate.kernels.gpu.table import Row, ancestors, load_row, zero_padding
 from hybridstate.kernels.gpu.views import View, aligned, element, view
-from hybridstate.kernels.gpu.window import couple_by_channel, decay_between, squared_norms, substitute
+from hybridstate.kernels.gpu.window import (
+    couple_by_channel,
+    decay_between,
+    squared_norms,
+    substitute,
+)
 from hybridstate.kernels.rows import Rows
 from hybridstate.mixers import MixerWeights
 
@@ -93,9 +98,15 @@ def _load_gates(row: Row, inputs: Inputs, head: tl.tensor, C: tl.constexpr) -> G
 
 
 @triton.jit
-def _extend_ring(row: Row, ring: Ring, lines: tl.tensor, g: tl.tensor, head: tl.tensor, C: tl.constexpr) -> None:
+def _extend_ring(
+    row: Row, ring: Ring, lines: tl.tensor, g: tl.tensor, head: tl.tensor, C: tl.constexpr
+) -> None:
     node = tl.arange(0, g.shape[0])[:, None]
-    tl.store(g_entries(ring, row.position, node, C), g, (node < row.width) & (tl.arange(0, C.BG)[None, :] < C.K))
+    tl.store(
+        g_entries(ring, row.position, node, C),
+        g,
+        (node < row.width) & (tl.arange(0, C.BG)[None, :] < C.K),
+    )
     if head % (C.HV // C.H) == 0:  # one of the heads that share these keys
         line = tl.arange(0, 2 * C.BT)[:, None]
         mask = (line < row.width) & (tl.arange(0, C.BK)[None, :] < C.K)
@@ -105,8 +116,15 @@ def _extend_ring(row: Row, ring: Ring, lines: tl.tensor, g: tl.tensor, head: tl.
 
 @triton.jit
 def _solve_window(
-    row: Row, ring: Ring, history: Tokens, gates: Gates, inputs: Inputs, head: tl.tensor, leads: tl.tensor,
-    C: tl.constexpr, ALIGNED: tl.constexpr,
+    row: Row,
+    ring: Ring,
+    history: Tokens,
+    gates: Gates,
+    inputs: Inputs,
+    head: tl.tensor,
+    leads: tl.tensor,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> Window:
     """The window's factors. If this program `leads` its head, it also adds k and g to the ring."""
     line = tl.arange(0, 2 * C.BT)[:, None]
@@ -114,10 +132,13 @@ def _solve_window(
     token, exists = row.first + node, node < row.width
     lineage = (gates.masks >> source % C.BT & 1 != 0) & (source < C.BT) & exists
     if not C.channel_decay:
-        between, from_start = decay_between(gates.g, lineage)
+        between, from_start = decay_between(gates.g, lineage, C)
     await_previous(C)  # all that came before overlaps the convolution
 
-    keys, queries = key_lines(inputs.k, token, head, C, ALIGNED), key_lines(inputs.q, token, head, C, ALIGNED)
+    keys, queries = (
+        key_lines(inputs.k, token, head, C, ALIGNED),
+        key_lines(inputs.q, token, head, C, ALIGNED),
+    )
     lines = load_keys(tl.where(is_key, keys, queries), exists, C)
     if leads:
         _extend_ring(row, ring, lines, gates.g, head, C)
@@ -127,16 +148,18 @@ def _solve_window(
     gain = tl.where(is_key, -erase, query_gain(squared_norm, C))
     if C.channel_decay:
         earlier = tl.arange(0, C.BW)[:, None]
-        sources = load_keys(key_lines(inputs.k, row.first + earlier, head, C, ALIGNED), earlier < row.width, C)
+        sources = load_keys(
+            key_lines(inputs.k, row.first + earlier, head, C, ALIGNED), earlier < row.width, C
+        )
         weights, decayed = couple_by_channel(lines, gates.masks, sources, gates.g, row.width)
-        from_history = dot(split(decayed, C.parts), transposed(history.keys)) * gain
+        from_history = dot(split(decayed, C.fine_parts), transposed(history.keys)) * gain
         x, from_state = split(decayed * history.total, C.parts), gain
     else:
         weights = dot(x, transposed(x)) * between
         from_history = dot(x, transposed(history.keys)) * history.to_end * (gain * from_start)
         from_state = gain * from_start * history.total
 
-    PARTS: tl.constexpr = 3 if C.ring_parts == 3 else 2
+    PARTS: tl.constexpr = 3 if C.parts > 1 else 2
     system = finite(tl.where(lineage & (line != source), weights * gain, 0.0))
     if C.delta_rule:
         solution = substitute(system, C.width, PARTS)
@@ -147,7 +170,7 @@ def _solve_window(
     return Window(
         transposed(x),
         tl.trans(from_state),
-        transposed(split(from_history, C.ring_parts)),
+        transposed(split(from_history, C.fine_parts)),
         tl.trans(tl.where(is_key, write, gates.skip)),
         transposed(split(solution, PARTS)),
         transposed(ones_where(lineage | (line == source))),
@@ -156,8 +179,16 @@ def _solve_window(
 
 @triton.jit
 def _apply_window(
-    z: tl.tensor, window: Window, row: Row, ring: Ring, v: View, out: View, head: tl.tensor, lane: tl.tensor,
-    C: tl.constexpr, ALIGNED: tl.constexpr,
+    z: tl.tensor,
+    window: Window,
+    row: Row,
+    ring: Ring,
+    v: View,
+    out: View,
+    head: tl.tensor,
+    lane: tl.tensor,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
     """Finish `z` for the state's rows from `lane`, and write their `d` and outputs."""
     TILE: tl.constexpr = z.shape[0]
@@ -165,8 +196,8 @@ def _apply_window(
     column = tl.arange(0, 2 * C.BT)[None, :]
     node = column if C.delta_rule else column % C.BT  # Mamba2's outputs take v too
     values = element(v, row.first + node, head, lanes, C.dtype, ALIGNED)
-    z += widen(tl.load(values, (node < row.width) & inside, 0.0)) * window.from_values
-    result = dot(split(finite(z), len(window.solution.terms)), window.solution)
+    z = tl.fma(widen(tl.load(values, (node < row.width) & inside, 0.0)), window.from_values, z)
+    result = dot(split(finite(z), 3 if C.parts == 3 else 2), window.solution)
     spoiled = dot(ones_where(is_finite(z) == 0), window.heirs) > 0
     result = tl.where(spoiled, float("nan"), result)
 
@@ -174,13 +205,26 @@ def _apply_window(
     node = tl.arange(0, C.BT)[None, :]
     mask = (node < row.width) & inside
     tl.store(d_entries(ring, row.position, node, lane, TILE, C), narrow(d, C.d_dtype), mask)
-    tl.store(element(out, row.first + node, head, lanes, C.dtype, ALIGNED), narrow(outputs, C.dtype), mask)
+    tl.store(
+        element(out, row.first + node, head, lanes, C.dtype, ALIGNED),
+        narrow(outputs, C.dtype),
+        mask,
+    )
 
 
 @kernel
 def _verify(
-    pool: Pool, layer: tl.int32, rows: View, kinds: tl.int32, inputs: Inputs, out: View, shares: tl.int32, after_convolve: tl.int32,
-    C: tl.constexpr, ALIGNED: tl.constexpr, T: tl.constexpr,
+    pool: Pool,
+    layer: tl.int32,
+    rows: View,
+    kinds: tl.int32,
+    inputs: Inputs,
+    out: View,
+    shares: tl.int32,
+    after_convolve: tl.int32,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    T: tl.constexpr,
 ) -> None:
     # Our own convolution writes only q, k and v. Any other kernel might write anything.
     if after_convolve == 0:
@@ -190,14 +234,19 @@ def _verify(
     span = tl.cdiv(tl.cdiv(C.V, T.tile), shares) * T.tile
     first_lane, end_lane = share * span, tl.minimum(share * span + span, C.V)
     if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
-        state, ring = head_state(pool.ssm, layer, row.slot, head, C), head_ring(pool, layer, row.ring, head, C)
+        state, ring = (
+            head_state(pool.ssm, layer, row.slot, head, C),
+            head_ring(pool, layer, row.ring, head, C),
+        )
         folded = load_folded(ring, first_lane)
         gates = _load_gates(row, inputs, head, C)
         length = row.position - folded
         full = length + row.width > C.history
         keys, g = load_history(ring, folded, length, C)
         if T.prefetch:
-            prefetch(state + first_lane * C.K, tl.minimum(end_lane - first_lane, T.prefetch) * C.K, C)
+            prefetch(
+                state + first_lane * C.K, tl.minimum(end_lane - first_lane, T.prefetch) * C.K, C
+            )
         prefetch_history_d(ring, folded, tl.where(share == 0, length, 0), C)
         history = to_fold(keys, g, C)
         unfolded = Tokens(history.keys, history.to_end, tl.where(full, 1.0, history.total))
@@ -213,19 +262,28 @@ def _verify(
             store_folded(ring, first_lane, end_lane, row.position, C)
         else:
             for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.stages):
-                z = dot(split(load_tile(state, lane, T.tile, C), C.parts), window.x) * window.from_state
+                z = (
+                    dot(split(load_tile(state, lane, T.tile, C), C.parts), window.x)
+                    * window.from_state
+                )
                 d = load_history_d(ring, folded, length, lane, T.tile, C)
-                z = dot(split(d, C.ring_parts), window.from_history, z)
+                z += dot(split(d, C.fine_parts), window.from_history)
                 _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)
     else:
         await_previous(C)
     if share == 0:
-        every = tl.arange(0, 256)
+        every = tl.arange(0, 256)  # the largest head
         zero_padding(row, out, head, every, every < C.V, C.dtype)
 
 
 def verify(
-    buffers: Buffers, layer: int, rows: Rows, weights: MixerWeights, inputs: tuple, out: torch.Tensor, after_convolve: bool
+    buffers: Buffers,
+    layer: int,
+    rows: Rows,
+    weights: MixerWeights,
+    inputs: tuple,
+    out: torch.Tensor,
+    after_convolve: bool,
 ) -> None:
     C, pool, _, _, processors = prepared(buffers)
     views = input_views(inputs, weights)
@@ -235,7 +293,20 @@ def verify(
     shares = tuning.shares(C, T, heads, processors)
     is_aligned = aligned(*inputs[:3], out)
     launch(
-        buffers, _verify, (heads * shares,),
-        pool, layer, view(rows.table), rows.kinds, views, view(out), shares, int(after_convolve),
-        C, is_aligned, T, overlap=C.overlap, **T.options(C),
+        buffers,
+        _verify,
+        (heads * shares,),
+        pool,
+        layer,
+        view(rows.table),
+        rows.kinds,
+        views,
+        view(out),
+        shares,
+        int(after_convolve),
+        C,
+        is_aligned,
+        T,
+        overlap=C.overlap,
+        num_warps=T.warps,
     )

@@ -62,7 +62,9 @@ def start(view: View, DTYPE: tl.constexpr, ALIGNED: tl.constexpr = False) -> tl.
 
 
 @triton.jit
-def block(view: View, outer: tl.tensor, middle: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+def block(
+    view: View, outer: tl.tensor, middle: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
     """Pointers to `[outer, middle]`."""
     offset = outer * number(view.outer, ALIGNED) + middle * number(view.middle, ALIGNED)
     return start(view, DTYPE, ALIGNED) + offset
@@ -70,17 +72,24 @@ def block(view: View, outer: tl.tensor, middle: tl.tensor, DTYPE: tl.constexpr, 
 
 @triton.jit
 def element(
-    view: View, outer: tl.tensor, middle: tl.tensor, inner: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+    view: View,
+    outer: tl.tensor,
+    middle: tl.tensor,
+    inner: tl.tensor,
+    DTYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tensor:
     """Pointers to `[outer, middle, inner]`."""
-    return block(view, outer, middle, DTYPE, ALIGNED) + (inner if ALIGNED else inner * number(view.inner))
+    return block(view, outer, middle, DTYPE, ALIGNED) + (
+        inner if ALIGNED else inner * number(view.inner)
+    )
 
 
 @triton.jit
 def _load_either(
     view: View, offset: tl.tensor, mask: tl.tensor, NARROWER: tl.constexpr, WIDER: tl.constexpr
 ) -> tl.tuple:
-    """Both readings of `view`, the wrong one zero. A branch would make loads wait for each other."""
+    """Both readings of `view`, the wrong one zero. A branch would serialise the loads."""
     kind = tl.where(view.address == ABSENT, -1, (view.address & WIDE).to(tl.int32))
     kind, offset = tl.broadcast(tl.where(mask, kind, -1), offset)
     return (
@@ -91,12 +100,17 @@ def _load_either(
 
 @triton.jit
 def load_float(
-    view: View, outer: tl.tensor, middle: tl.tensor, inner: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr
+    view: View,
+    outer: tl.tensor,
+    middle: tl.tensor,
+    inner: tl.tensor,
+    mask: tl.tensor,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """As float32, from a tensor of `DTYPE` or float32. A missing tensor reads as zero."""
     offset = outer * number(view.outer) + middle * number(view.middle) + inner * number(view.inner)
     narrow, wide = _load_either(view, offset, mask, DTYPE, tl.float32)
-    return wide if DTYPE == tl.float32 else widen(narrow) + wide
+    return wide if tl.float32 == DTYPE else widen(narrow) + wide
 
 
 @triton.jit

@@ -7,7 +7,15 @@ Matrices are `[target, source]`: a target is a key or a query, a source an earli
 import triton
 import triton.language as tl
 
-from hybridstate.kernels.gpu.arithmetic import Parts, dot, ones_where, split, transposed, widen
+from hybridstate.kernels.gpu.arithmetic import (
+    Parts,
+    dot,
+    ones_where,
+    split,
+    steady_sum,
+    transposed,
+    widen,
+)
 
 
 @triton.jit
@@ -19,7 +27,7 @@ def squared_norms(x: Parts) -> tl.tensor:
 
 
 @triton.jit
-def decay_between(g: tl.tensor, lineage: tl.tensor) -> tl.tuple:
+def decay_between(g: tl.tensor, lineage: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """From one decay per token: the decay from each source to each target, and from the start.
 
     Each is the sum of just the tokens in between; a difference of running sums would cancel.
@@ -29,7 +37,8 @@ def decay_between(g: tl.tensor, lineage: tl.tensor) -> tl.tuple:
     between = dot(split(along, 3), ones_where(token[:, None] > token[None, :]))
     totals = dot(split(along, 3), ones_where(tl.full(along.shape, True, tl.int1)))
     from_start = tl.sum(tl.where(token[None, :] == 0, totals, 0.0), 1, keep_dims=True)
-    return tl.exp(between), tl.exp(from_start)
+    # With beta near 2 and equal keys, float32's rounding of the system is amplified too much.
+    return tl.exp(between.to(tl.float64 if C.beta_scale == 2 else tl.float32)), tl.exp(from_start)
 
 
 @triton.jit
@@ -42,25 +51,41 @@ def couple_by_channel(
     decays. `masks` is a column of ancestor masks.
     """
     x, keys, decays = widen(x), widen(keys), tl.exp(g)
-    source, weights = tl.arange(0, x.shape[0])[None, :], tl.zeros((x.shape[0], x.shape[0]), tl.float32)
+    source, weights = (
+        tl.arange(0, x.shape[0])[None, :],
+        tl.zeros((x.shape[0], x.shape[0]), tl.float32),
+    )
     for back in range(count):
         node = count - 1 - back
-        weights = tl.where(source == node, tl.sum(x * _line(keys, node), 1, keep_dims=True), weights)
-        x = tl.where(masks >> node & 1 != 0, x * _line(decays, node), x)
+        weights = tl.where(source == node, steady_sum(x * line_of(keys, node), 1), weights)
+        x = tl.where(masks >> node & 1 != 0, x * line_of(decays, node), x)
     return weights, x
 
 
 @triton.jit
-def _line(lines: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(tl.arange(0, lines.shape[0])[:, None] == index, lines, 0.0), 0, keep_dims=True)
+def line_of(lines: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.sum(
+        tl.where(tl.arange(0, lines.shape[0])[:, None] == index, lines, 0.0), 0, keep_dims=True
+    )
 
 
 @triton.jit
 def substitute(system: tl.tensor, TOKENS: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
-    """`(I − system)⁻¹` for the first `TOKENS` lines of a strictly lower triangular `system`.
+    """`(I − system)⁻¹` for the first `TOKENS` lines of a strictly lower triangular `system`."""
+    index = tl.arange(0, system.shape[0])
+    if system.dtype == tl.float64:  # one token at a time, off the tensor cores
+        system = tl.where(index[:, None] < TOKENS, system, 0.0)
+        exact = (index[:, None] == index[None, :]).to(tl.float64)
+        for node in range(TOKENS):
+            exact += tl.trans(line_of(tl.trans(system), node)) * line_of(exact, node)
+        return exact.to(tl.float32)
+    else:
+        return _substitute_blocks(system, TOKENS, PARTS)
 
-    Block substitution, doubling the solved blocks. Repeated squaring would blow up on equal keys.
-    """
+
+@triton.jit
+def _substitute_blocks(system: tl.tensor, TOKENS: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    """Doubles the solved blocks. Repeated squaring would blow up on equal keys."""
     index = tl.arange(0, system.shape[0])
     apart = tl.where(index[:, None] < TOKENS, index[:, None] ^ index[None, :], 2 * TOKENS)
     inverse = tl.where(index[:, None] == index[None, :], 1.0, tl.where(apart == 1, system, 0.0))
