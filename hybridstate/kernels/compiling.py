@@ -32,10 +32,14 @@ def warmup(buffers: Buffers) -> None:
     if config.rollback == "snapshot":
         backend.restore_snapshots(buffers, rows)
 
-    # Padding reads no input, so one stretch of memory can stand for them all.
-    memory = torch.zeros(mixer.conv_dim + 1, dtype=config.dtype, device=buffers.device)
+    # Padding writes nothing, so one stretch of memory can stand for every tensor.
+    memory = torch.zeros(
+        mixer.conv_dim * mixer.conv_width, dtype=config.dtype, device=buffers.device
+    )
+    # A read's own tensors have smaller strides than a large pool's, which is another form.
+    backend.fold(buffers, range(1), final, (memory, memory))
     gate = memory[: mixer.value_heads * mixer.decay_dim]
-    weights = MixerWeights(memory, gate, gate)
+    weights = MixerWeights(memory.view(mixer.conv_dim, -1), gate, gate)
     for offset, checkpoints in itertools.product((0, 1), (False, True)):
         x, rows = memory[None, offset:][:, : mixer.conv_dim], rows._replace(checkpoints=checkpoints)
         inputs = (*mixer.split(x), gate[None], gate[None])

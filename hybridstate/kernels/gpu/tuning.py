@@ -50,4 +50,5 @@ def solve_warps(C: Shape) -> int:
 
 
 def scan(C: Shape) -> Tiling:
-    return Tiling(_wide_tile(C), 4, 3 if _is_light(C) else 1)
+    # A third stage needs more shared memory than GPUs other than NVIDIA's recent ones have.
+    return Tiling(_wide_tile(C), 4, (3 if C.overlap else 2) if _is_light(C) else 1)

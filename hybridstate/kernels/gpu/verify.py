@@ -77,7 +77,7 @@ class Window(NamedTuple):
     from_history: Any
     from_values: Any
     solution: Any
-    heirs: Any
+    heirs: Any  # ones from each column to itself and its descendants, who inherit its NaN
 
 
 class Gates(NamedTuple):
@@ -135,10 +135,8 @@ def _solve_window(
         between, from_start = decay_between(gates.g, lineage, C)
     await_previous(C)  # all that came before overlaps the convolution
 
-    keys, queries = (
-        key_lines(inputs.k, token, head, C, ALIGNED),
-        key_lines(inputs.q, token, head, C, ALIGNED),
-    )
+    keys = key_lines(inputs.k, token, head, C, ALIGNED)
+    queries = key_lines(inputs.q, token, head, C, ALIGNED)
     lines = load_keys(tl.where(is_key, keys, queries), exists, C)
     if leads:
         _extend_ring(row, ring, lines, gates.g, head, C)
@@ -234,10 +232,8 @@ def _verify(
     span = tl.cdiv(tl.cdiv(C.V, T.tile), shares) * T.tile
     first_lane, end_lane = share * span, tl.minimum(share * span + span, C.V)
     if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
-        state, ring = (
-            head_state(pool.ssm, layer, row.slot, head, C),
-            head_ring(pool, layer, row.ring, head, C),
-        )
+        state = head_state(pool.ssm, layer, row.slot, head, C)
+        ring = head_ring(pool, layer, row.ring, head, C)
         folded = load_folded(ring, first_lane)
         gates = _load_gates(row, inputs, head, C)
         length = row.position - folded
@@ -249,6 +245,7 @@ def _verify(
             )
         prefetch_history_d(ring, folded, tl.where(share == 0, length, 0), C)
         history = to_fold(keys, g, C)
+        # A full ring is folded into each tile before the window reads it, so it decays no more.
         unfolded = Tokens(history.keys, history.to_end, tl.where(full, 1.0, history.total))
         window = _solve_window(row, ring, unfolded, gates, inputs, head, share == 0, C, ALIGNED)
         if full:
@@ -262,10 +259,8 @@ def _verify(
             store_folded(ring, first_lane, end_lane, row.position, C)
         else:
             for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.stages):
-                z = (
-                    dot(split(load_tile(state, lane, T.tile, C), C.parts), window.x)
-                    * window.from_state
-                )
+                stored = load_tile(state, lane, T.tile, C)
+                z = dot(split(stored, C.parts), window.x) * window.from_state
                 d = load_history_d(ring, folded, length, lane, T.tile, C)
                 z += dot(split(d, C.fine_parts), window.from_history)
                 _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)
