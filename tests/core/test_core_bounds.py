@@ -1,4 +1,4 @@
-"""No kernel touches memory outside the tensors it is given: a memory checker for the interpreter."""
+"""A memory checker for the interpreter: no kernel strays outside the tensors it is given."""
 
 import numpy as np
 import pytest
