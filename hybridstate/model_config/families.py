@@ -300,6 +300,8 @@ def _describe_attention(family: Family, model: Fields, kinds: list[Kind]) -> Att
     found = set(attending.values())
     if family.attention is None or found not in ({Kind.FULL}, {Kind.SLIDING}):
         return None
+    if model.get("is_causal") is False or model.get("use_bidirectional_attention") is True:
+        return None
     attention = family.attention(model, list(attending))
     if found == {Kind.SLIDING}:
         return replace(attention, sliding_window=model.size("sliding_window"))

@@ -11,6 +11,7 @@ from integrations.tiny_models import (
     tiny_head,
     tiny_model,
     transformers,
+    variant,
 )
 
 from hybridstate import ConfigError, StepError
@@ -91,3 +92,21 @@ def test_what_cannot_run_is_refused_by_name():
             generate(model, [[1]])
     with pytest.raises(ConfigError, match="'do_sample' is not an option"):
         generate(tiny_model("qwen3_5"), [[1]], do_sample=True)
+
+
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+LONG = DYNAMIC | {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+
+
+@pytest.mark.parametrize(
+    "family, changes, message",
+    [
+        ("qwen3_5", {"is_causal": False}, "must be causal"),
+        ("gemma", {"use_bidirectional_attention": True}, "must be causal"),
+        ("qwen3_5", {"rope_parameters": DYNAMIC}, "dynamic rotary"),
+        ("llama", {"rope_parameters": LONG}, "longrope rotary"),
+    ],
+)
+def test_a_model_in_which_a_token_depends_on_later_ones_is_refused(family, changes, message):
+    with pytest.raises(ConfigError, match=message):
+        generate(variant(family, **changes), [[1]])

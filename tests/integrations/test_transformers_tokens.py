@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 import torch
 from integrations.tiny_models import (
+    ATTENTION_ONLY,
     MAX_WIDTH,
     PROMPTS,
     expected,
@@ -14,6 +15,7 @@ from integrations.tiny_models import (
     tiny_head,
     tiny_model,
     transformers,
+    variant,
 )
 
 from hybridstate import ConfigError
@@ -64,11 +66,19 @@ def test_speculation_gives_the_plain_tokens(family, kind, rollback, device):
         assert stats.graph_steps >= stats.steps - 3
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen3", "llama"])
+@pytest.mark.parametrize("family", [*FAMILIES, *ATTENTION_ONLY])
 def test_plain_decoding_gives_the_plain_tokens(family, device):
     tokens = generate(tiny_model(family, device), PROMPTS, 12, max_width=MAX_WIDTH)
     whole = expected(family) if family in FAMILIES else expected(family, 12)
     assert tokens == [row[:12] for row in whole]
+
+
+def test_dt_limits_hold_for_every_token():
+    model, prompt = variant("granite", time_step_limit=(0.3, 0.4)), PROMPTS[1:2]
+    # transformers can leave the limit out when it decodes from its cache.
+    right = greedy(model, prompt, 12, use_cache=False)
+    assert generate(model, prompt, 12, SuffixDrafter()) == right
+    assert right[0] != expected("granite")[1][:12]
 
 
 @pytest.mark.parametrize("top_k", [1, 2])

@@ -70,7 +70,25 @@ GRANITE = COMMON | {
     "logits_scaling": 2.0,
     "residual_multiplier": 0.8,
 }
-MODELS = {
+PLAIN = COMMON | {"num_hidden_layers": 1, "head_dim": 32}
+WINDOWED = PLAIN | {"sliding_window": 20}
+SWITCHED = WINDOWED | {"use_sliding_window": True, "max_window_layers": 0}
+ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+ATTENTION_ONLY = {
+    "qwen3": ("Qwen3ForCausalLM", PLAIN),
+    "llama": ("LlamaForCausalLM", PLAIN),
+    "gemma": ("GemmaForCausalLM", PLAIN | {"tie_word_embeddings": False}),
+    "granite_dense": ("GraniteForCausalLM", PLAIN | {"attention_multiplier": 0.2}),
+    "granite_moe": ("GraniteMoeForCausalLM", PLAIN),
+    "mistral": ("MistralForCausalLM", WINDOWED),
+    "mixtral": ("MixtralForCausalLM", WINDOWED),
+    "olmo2": ("Olmo2ForCausalLM", PLAIN),
+    "phi3": ("Phi3ForCausalLM", WINDOWED),
+    "qwen2": ("Qwen2ForCausalLM", SWITCHED),
+    "qwen2_moe": ("Qwen2MoeForCausalLM", PLAIN | ROUTED | {"shared_expert_intermediate_size": 32}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", SWITCHED | ROUTED),
+}
+MODELS = ATTENTION_ONLY | {
     "qwen3_5": ("Qwen3_5ForCausalLM", QWEN),
     "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", QWEN | EXPERTS),
     "qwen3_5_vision": (
@@ -80,8 +98,6 @@ MODELS = {
     "qwen3_next": ("Qwen3NextForCausalLM", QWEN | EXPERTS),
     "nemotron_h": ("NemotronHForCausalLM", NEMOTRON),
     "granite": ("GraniteMoeHybridForCausalLM", GRANITE),
-    "qwen3": ("Qwen3ForCausalLM", COMMON | {"num_hidden_layers": 1, "head_dim": 32}),
-    "llama": ("LlamaForCausalLM", COMMON | {"num_hidden_layers": 1, "head_dim": 32}),
 }
 _chance = torch.Generator().manual_seed(0)
 PROMPTS = [torch.randint(256, (n,), generator=_chance).tolist() for n in (1, 2, 63, 300)]
@@ -106,13 +122,17 @@ def randomise(module):
 def tiny_model(family, device="cpu"):
     if device != "cpu":
         return copy.deepcopy(tiny_model(family)).to(device)
+    return variant(family)
+
+
+def variant(family, **changes):
     name, options = MODELS[family]
     kind = getattr(transformers, name)
     torch.manual_seed(0)
-    return randomise(kind(kind.config_class(**copy.deepcopy(options)))).eval()
+    return randomise(kind(kind.config_class(**copy.deepcopy(options | changes)))).eval()
 
 
-def greedy(model, prompts, count):
+def greedy(model, prompts, count, **options):
     """transformers' own tokens."""
     longest = max(map(len, prompts))
     padded = torch.tensor([[-1] * (longest - len(p)) + p for p in prompts], device=model.device)
@@ -121,6 +141,7 @@ def greedy(model, prompts, count):
         attention_mask=(padded >= 0).long(),
         max_new_tokens=count,
         do_sample=False,
+        **options,
     )
     return output[:, longest:].tolist()
 

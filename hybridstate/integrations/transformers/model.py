@@ -75,7 +75,15 @@ def describe(model: Any) -> CacheConfig:
     if config.attention is None or (config.mixer is not None and name not in FAMILIES):
         raise ConfigError(
             f"this {name} model cannot run on the cache; use one of {', '.join(FAMILIES)} with "
-            "at least one attention layer, or a model whose layers are all the same attention"
+            "at least one attention layer, or an attention-only model. Attention must be causal, "
+            "and the same in every layer"
+        )
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
+        raise ConfigError(
+            f"{kind} rotary embeddings change with the longest sequence in a step, so neighbours "
+            "and rejected drafts would change a request's tokens; load the model with a fixed "
+            "rope_type, such as default or yarn"
         )
     devices = {str(parameter.device) for parameter in model.parameters()}
     if len(devices) > 1 or "meta" in devices:
