@@ -101,7 +101,7 @@ def generate(
 def _check_worker(
     worker: SpecWorker, model: Any, drafter: Drafter | None, options: dict[str, Any]
 ) -> None:
-    if not isinstance(worker, SpecWorker) or getattr(worker.model, "source", None) is not model:
+    if not isinstance(worker, SpecWorker) or getattr(worker.model, "_source", None) is not model:
         raise ConfigError("worker must come from make_worker, for this same model")
     if options or drafter not in (None, worker.drafter):
         raise ConfigError("a worker has its own drafter and options; give them to make_worker")

@@ -19,7 +19,7 @@ class CachedModel:
     """A `hybridstate.spec.Model` that shares `model`'s weights and leaves `model` as it is."""
 
     def __init__(self, model: Any) -> None:
-        self.source, self.cache_config = model, describe(model)
+        self._source, self.cache_config = model, describe(model)
         self.device: torch.device = model.device
         self.vocab_size: int = model.config.get_text_config().vocab_size
 
