@@ -99,6 +99,18 @@ def interpreted_peers(device, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setitem(vars(torch.cpu), "device", contextlib.nullcontext)
 
+    # The newest interpreter makes integers of `scalar & mask`, and then refuses them as a mask.
+    builder = pytest.importorskip("triton.runtime.interpreter").InterpreterBuilder
+    create_and = builder.create_and
+
+    def keeping_masks(self, left, right):
+        result = create_and(self, left, right)
+        if bool in (left.data.dtype, right.data.dtype):
+            result.data, result.dtype = result.data.astype(bool), tl.int1
+        return result
+
+    monkeypatch.setattr(builder, "create_and", keeping_masks)
+
 
 @pytest.mark.filterwarnings("ignore:Triton is not supported")
 @pytest.mark.parametrize(
