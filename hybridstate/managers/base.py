@@ -312,7 +312,7 @@ class RequestManager:
     def _return_surplus(self) -> None:
         """Give back the pages of drafts that are known to be rejected."""
         rings = np.flatnonzero(self._pages.held)
-        self._pages.shrink(rings, -(-self._requests.lengths.upper(rings) // self._pages.page_size))
+        self._pages.shrink(rings, self._pages.pages_for(self._requests.lengths.upper(rings)))
 
     def _settle(self) -> np.ndarray:
         """Wait for every ring's committed tokens, and make the host's bounds exact."""

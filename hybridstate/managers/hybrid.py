@@ -132,7 +132,7 @@ class HybridCacheManager(RecurrentCacheManager):
         pages, rings, lengths = self._pages, plan.rings, self._requests.lengths
 
         def missing() -> np.ndarray:
-            return -(-(lengths.upper(rings) + plan.widths) // pages.page_size) - pages.held[rings]
+            return pages.pages_for(lengths.upper(rings) + plan.widths) - pages.held[rings]
 
         more = missing()
         short = more > 0

@@ -1,6 +1,7 @@
 """Pages of keys and values, and which requests and stored prefixes hold each."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from hybridstate.pools.staging import scatter
 from hybridstate.state import RequestState
 
 Tensor = torch.Tensor
+Counts = TypeVar("Counts", int, np.ndarray)
 
 
 class PagePool:
@@ -41,8 +43,8 @@ class PagePool:
         """Empty pages, and those that only evictable prefixes keep."""
         return len(self._users) - int(np.count_nonzero(self._users))
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size) if self.names else 0
+    def pages_for(self, tokens: Counts) -> Counts:
+        return -(-tokens // self.page_size) if self.names else 0 * tokens
 
     def of(self, ring: int) -> np.ndarray:
         return self._table[ring, : self.held[ring]].copy()

@@ -31,12 +31,10 @@ QWEN = COMMON | {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
 }
-EXPERTS = {
+ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+EXPERTS = ROUTED | {
     "num_hidden_layers": 2,
     "layer_types": ["linear_attention", "full_attention"],
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 32,
 }
 VISION = {
@@ -73,7 +71,6 @@ GRANITE = COMMON | {
 PLAIN = COMMON | {"num_hidden_layers": 1, "head_dim": 32}
 WINDOWED = PLAIN | {"sliding_window": 20}
 SWITCHED = WINDOWED | {"use_sliding_window": True, "max_window_layers": 0}
-ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 ATTENTION_ONLY = {
     "qwen3": ("Qwen3ForCausalLM", PLAIN),
     "llama": ("LlamaForCausalLM", PLAIN),
