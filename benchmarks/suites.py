@@ -166,7 +166,7 @@ def kda() -> Iterator[Cell]:
 
 
 def checkpoints() -> Iterator[Cell]:
-    for width, batch in ((4, 8), (4, 64), (8, 64)):
+    for width, batch in itertools.product((4, 8), (8, 64)):
         case = Case(QWEN, batch, width)
         plain = partial(measure_steps, case)
         marked = partial(plain, checkpoint_interval=64, num_checkpoints=2 * case.turns * batch)

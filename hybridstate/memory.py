@@ -73,7 +73,13 @@ def prompt_chunk(config: "CacheConfig") -> int:
 
 def solve_parts(config: "CacheConfig") -> int:
     """The bf16 parts in which the prompt kernel keeps its matrices."""
-    return 3 if config.low_parts or config.dtype == torch.float32 else 1
+    if config.dtype == torch.float32:
+        return 3
+    if not config.low_parts:
+        return 1
+    # A 16-bit state's own rounding hides a third part, unless doubled beta amplifies its absence.
+    doubled = getattr(config.mixer, "double_beta", False)
+    return 3 if config.state_dtype == torch.float32 or doubled else 2
 
 
 def frame_rows(config: "CacheConfig") -> int:

@@ -40,6 +40,17 @@ def test_crossing_landing_on_and_stopping_short_of_a_multiple(rollback, backend)
     rig.assert_idle()
 
 
+def test_the_few_rows_that_cross_are_found_among_many(device):
+    rig, crossing = Rig(recurrent(num_checkpoints=70, max_requests=70), device), (0, 5, 63, 64, 69)
+    rig.plant(0, text(62))
+    for request in range(1, 70):
+        rig.fork(0, request)
+    rows = [(Verify(request, 4), text(4, request)) for request in range(70)]
+    rig.step(rows, [2 * (request in crossing) for request in range(70)], on_device=True)
+    for request in range(70):
+        assert_checkpoints(rig, request, [64] * (request in crossing))
+
+
 def test_packed_prompts_count_from_their_own_starts(backend):
     rig = Rig(recurrent(), **backend)
     rig.allocate("a", "b")

@@ -49,7 +49,7 @@ def test_a_copy_is_the_state_when_it_was_asked_for(device):
     rig = started(config(), device)
     before = list(rig.history["a"])
     if device == "cuda":
-        with torch.cuda.stream(rig.cache._link._side):
+        with rig.cache._link._side:
             torch.cuda._sleep(200_000_000)  # so that the next steps surely overtake the copy
     (copy,) = rig.cache.offload(["a"], keep=True)
     rig.extend("a", text(20, 2))

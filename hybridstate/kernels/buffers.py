@@ -44,6 +44,8 @@ class Buffers:
         self._layers = {layer: index for index, layer in enumerate(config.layers)}
         #: What the back end worked out once about these tensors.
         self._prepared: Any = None
+        #: The compiled kernels of its recent launches.
+        self._launched: dict[tuple, Any] = {}
         self._tensors: dict[str, torch.Tensor] = {}
         plan = config.memory()
         # Tensors made in inference mode could not be written outside it.

@@ -1,7 +1,5 @@
 """Compiling every kernel that a config can need, by running each on a row of padding."""
 
-import itertools
-
 import torch
 
 from hybridstate.kernels import rows as table
@@ -40,9 +38,14 @@ def warmup(buffers: Buffers) -> None:
     backend.fold(buffers, range(1), final, (memory, memory))
     gate = memory[: mixer.value_heads * mixer.decay_dim]
     weights = MixerWeights(memory.view(mixer.conv_dim, -1), gate, gate)
-    for offset, checkpoints in itertools.product((0, 1), (False, True)):
-        x, rows = memory[None, offset:][:, : mixer.conv_dim], rows._replace(checkpoints=checkpoints)
+    # The form of verify follows the batch size, in ranges that are wider than these steps.
+    sizes = {min(int(1.25**step), config.max_requests) for step in range(32)}
+    batches = [rows._replace(table=rows.table.expand(size, -1)) for size in sorted(sizes)]
+    for offset in (0, 1):
+        x = memory[None, offset:][:, : mixer.conv_dim]
         inputs = (*mixer.split(x), gate[None], gate[None])
         backend.convolve(buffers, 0, rows, weights, x, x)
-        backend.verify(buffers, 0, rows, weights, inputs, inputs[2], False)
-        backend.prefill(buffers, 0, rows, weights, inputs, inputs[2])
+        for batch in batches:
+            backend.verify(buffers, 0, batch, weights, inputs, inputs[2], False)
+        for batch in (rows, rows._replace(checkpoints=True)):
+            backend.prefill(buffers, 0, batch, weights, inputs, inputs[2])

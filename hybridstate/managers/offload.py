@@ -21,7 +21,7 @@ class Offloaded:
 
     request: Hashable
     _state: RequestState = field(repr=False)
-    _copied: torch.cuda.Event | None = field(repr=False)
+    _copied: torch.Event | None = field(repr=False)
 
     @property
     def num_tokens(self) -> int:
@@ -38,6 +38,10 @@ class OffloadManager(RequestManager):
     @cached_property
     def _link(self) -> Link:
         return Link(self.device)
+
+    @cached_property
+    def _origin(self) -> dict[str, str]:
+        return origin_of(self.config, self._paged)
 
     def offload(self, requests: Iterable[Hashable], *, keep: bool = False) -> list[Offloaded]:
         """Start copying these requests to the host as they are now, and free them unless `keep`.
@@ -99,7 +103,7 @@ class OffloadManager(RequestManager):
             )
             for name, shape in shapes_of(config, num_tokens, self._paged).items()
         }
-        return RequestState(num_tokens=num_tokens, origin=origin_of(config, self._paged), **tensors)
+        return RequestState(num_tokens=num_tokens, origin=dict(self._origin), **tensors)
 
     def _sending(self, ring: int, state: RequestState) -> Iterator[Job]:
         rings = np.array([ring])
@@ -111,8 +115,11 @@ class OffloadManager(RequestManager):
         def gather(pool: Tensor, index: tuple[slice | Tensor, ...]) -> tuple[Tensor]:
             return (pool[index].contiguous(),)
 
-        fold = partial(self._pool.read, self._requests.slots[rings], rings)
-        yield fold, partial(deliver, (state.conv, state.ssm))
+        def fold() -> tuple[Tensor, Tensor]:
+            conv, ssm = self._pool.read(self._requests.slots[rings], rings)
+            return ssm, conv  # the long copy first, so that the host's work overlaps it
+
+        yield fold, partial(deliver, (state.ssm, state.conv))
         for pool, index, host in self._pages.pieces(ring, state, PIECE_BYTES):
             yield partial(gather, pool, index), partial(deliver, (host,))
 

@@ -92,8 +92,8 @@ class Planner:
 
     def __init__(self, config: CacheConfig, rings: dict[Hashable, int]) -> None:
         self._config, self._rings = config, rings
-        self._shape: tuple[list[int], list[bool]] = [], []
-        self._layout = self._lay_out((), *self._shape)
+        self._shape: tuple[list[int], list[type]] = [], []
+        self._layout = self._lay_out((), [])
         self.empty = self.plan(())
 
     def plan(self, rows: Sequence[Row]) -> Plan:
@@ -106,7 +106,7 @@ class Planner:
         known = self._rings
         try:
             rings = int64s([known[row.request] for row in rows])
-            widths, waits = [row.width for row in rows], [row._waits for row in rows]
+            widths, kinds = [row.width for row in rows], list(map(type, rows))
             special = [row for row in rows if row.parents is not None or row.checkpoint is not None]
         except (AttributeError, KeyError, TypeError):
             _explain(self._config, rows, known)
@@ -115,8 +115,8 @@ class Planner:
         if repeats or countOf(map(type, widths), int) < len(rows):
             _explain(self._config, rows, known)
             widths = list(map(int, widths))
-        if (widths, waits) != self._shape:
-            self._layout, self._shape = self._lay_out(rows, widths, waits), (widths, waits)
+        if (widths, kinds) != self._shape:
+            self._layout, self._shape = self._lay_out(rows, widths), (widths, kinds)
         plan = Plan(rows, rings, {}, {}, *self._layout)
         for number, row in enumerate(rows) if special else ():
             if row.parents is not None:
@@ -126,13 +126,14 @@ class Planner:
         return plan
 
     def _lay_out(
-        self, rows: tuple[Row, ...], lengths: list[int], waiting: list[bool]
+        self, rows: tuple[Row, ...], lengths: list[int]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, np.ndarray, int, int]:
         """The fields of a `Plan` from `widths` on."""
         config, count, num_tokens = self._config, len(rows), sum(lengths)
         try:
-            widths, waits = int64s(lengths), np.frombuffer(bytes(waiting), np.bool_)
-        except struct.error:
+            widths = int64s(lengths)
+            waits = np.frombuffer(bytes([row._waits for row in rows]), np.bool_)
+        except (AttributeError, struct.error):
             _explain(config, rows, self._rings)
             raise
         prompts = widths > config.max_width

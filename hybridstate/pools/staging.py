@@ -17,7 +17,7 @@ class Staging:
                 (depth, *shape), dtype=torch.int32, device="cpu", pin_memory=on_gpu
             )
         self._buffers = [(tensor, tensor.numpy()) for tensor in memory]
-        self._events = [torch.cuda.Event() for _ in range(depth)] if on_gpu else []
+        self._events = [torch.Event(device) for _ in range(depth)] if on_gpu else []
         self.turn = 0
 
     def __del__(self) -> None:
@@ -35,8 +35,13 @@ class Staging:
     def release(self) -> None:
         """End the turn, after launching whatever uses its buffer."""
         if self._events:
-            self._events[self.turn].record(torch.cuda.current_stream(self._device))
+            self._events[self.turn].record(current_stream(self._device))
         self.turn = (self.turn + 1) % len(self._buffers)
+
+
+def current_stream(device: torch.device) -> torch.Stream:
+    """`torch.cuda.current_stream` does the same, several times more slowly."""
+    return torch.accelerator.current_stream(device.index)
 
 
 def upload(values: Sequence[Any] | np.ndarray, device: torch.device) -> torch.Tensor:

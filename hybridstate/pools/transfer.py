@@ -6,6 +6,8 @@ from functools import cached_property
 
 import torch
 
+from hybridstate.pools.staging import current_stream
+
 Tensor = torch.Tensor
 #: Makes some contiguous tensors on the device, and then uses them up.
 Job = tuple[Callable[[], Sequence[Tensor]], Callable[..., object]]
@@ -21,22 +23,22 @@ class Link:
         self._device, self._on_gpu = device, device.type == "cuda"
 
     @cached_property
-    def _side(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self._device)
+    def _side(self) -> torch.Stream:
+        return torch.Stream(self._device)
 
     def host_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """torch keeps freed pinned memory for reuse, once the copies that touch it are done."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._on_gpu)
 
-    def send(self, jobs: Iterable[Job]) -> torch.cuda.Event | None:
+    def send(self, jobs: Iterable[Job]) -> torch.Event | None:
         """Make on the current stream and use on the side. The event marks the end."""
         if not self._on_gpu:
             _run(jobs)
             return None
-        _relay(jobs, torch.cuda.current_stream(self._device), self._side)
+        _relay(jobs, current_stream(self._device), self._side)
         return self._side.record_event()
 
-    def receive(self, jobs: Iterable[Job], after: Iterable[torch.cuda.Event]) -> None:
+    def receive(self, jobs: Iterable[Job], after: Iterable[torch.Event]) -> None:
         """Make on the side, once these events have passed, and use on the current stream."""
         if not self._on_gpu:
             for event in after:
@@ -44,7 +46,7 @@ class Link:
             return _run(jobs)
         for event in after:
             self._side.wait_event(event)
-        _relay(jobs, self._side, torch.cuda.current_stream(self._device))
+        _relay(jobs, self._side, current_stream(self._device))
 
 
 def _run(jobs: Iterable[Job]) -> None:
@@ -56,15 +58,15 @@ def _bytes(piece: Sequence[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in piece)
 
 
-def _relay(jobs: Iterable[Job], maker: torch.cuda.Stream, user: torch.cuda.Stream) -> None:
-    flying: deque[tuple[Sequence[Tensor], torch.cuda.Event]] = deque()
+def _relay(jobs: Iterable[Job], maker: torch.Stream, user: torch.Stream) -> None:
+    flying: deque[tuple[Sequence[Tensor], torch.Event]] = deque()
     size = 0
     try:
         for make, use in jobs:
-            with torch.cuda.stream(maker):
+            with maker:
                 piece = make()
             user.wait_stream(maker)
-            with torch.cuda.stream(user):
+            with user:
                 use(*piece)
             flying.append((piece, user.record_event()))
             size += _bytes(piece)

@@ -39,6 +39,7 @@ UNUSUAL = {
     "mamba-limits": sized(Mamba2(2, 16, 16, 2, 4, (0.2, 0.5)), history=8, dtype=FP32),
     "mamba-stochastic": sized(MAMBA, max_width=4, state_dtype=BF16, stochastic_rounding=True),
     "kda-bounded": sized(KimiDelta(2, 48, 48, 4, -5.0), max_width=12, history=19, dtype=FP32),
+    "kda-short": sized(KimiDelta(2, 32, 40), max_width=4, state_dtype=FP16),
     "kda-256x24": sized(KimiDelta(1, 256, 24, 5), max_width=20, dtype=FP16, low_parts=False),
     "gdn-snapshot-stochastic": sized(
         GatedDelta(1, 1, 40, 72),

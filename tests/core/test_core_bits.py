@@ -33,7 +33,7 @@ def assert_same_bits(case, other, step):
     assert same_state(other.check("a"), plain.check("a"))
 
 
-@cases(*COMMON, "mamba-stochastic", "gdn-48x80", "gdn128-bf16", interpret=())
+@cases(*COMMON, "mamba-stochastic", "gdn-48x80", "gdn128-bf16", "gdn128-bf16-state", interpret=())
 def test_slot_neighbours_and_batch_size(case):
     size, rng = 300 if case.device == "cuda" else 7, random.Random(0)
     crowd = Driver(case(max_requests=size, num_slots=size + 5, max_step_tokens=8192))

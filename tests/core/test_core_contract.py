@@ -14,6 +14,8 @@ from hybridstate.testing import workloads
 from hybridstate.testing.driver import Driver
 
 DOUBLED = ("gdn-doubled", "gdn-doubled-fp32")
+#: Of 16-bit states, these hide the least of the arithmetic's own error.
+FP16_STATES = ("gdn-48x80", "kda-short")
 
 
 def run(workload, case, steps):
@@ -27,7 +29,14 @@ def test_prompts_chains_and_trees_across_many_wraps(case):
     run(workloads.typical, case, 60).finish()
 
 
-@cases(*COMMON, *DOUBLED, *accuracy.CONFIGS, "kda-bounded", interpret=["gdn-doubled-fp32"])
+@cases(
+    *COMMON,
+    *DOUBLED,
+    *FP16_STATES,
+    *accuracy.CONFIGS,
+    "kda-bounded",
+    interpret=["gdn-doubled-fp32", "kda-short"],
+)
 def test_repeated_keys_with_beta_at_its_limit(case, request):
     if case.backend == "triton" and not case.config.low_parts:
         reason = "a known limit: the bf16 roundings of a window's `d` add up along one key"

@@ -11,7 +11,7 @@ from catalogue import COMMON, CONFIGS, cases, gpu_cases
 from hybridstate import Extend, RecurrentCacheManager, Verify
 from hybridstate.testing.driver import Driver, cut
 from hybridstate.testing.replay import Replay
-from hybridstate.testing.workloads import random_counts, random_row
+from hybridstate.testing.workloads import random_counts, random_row, typical
 
 
 @cases(*COMMON, interpret=())
@@ -107,20 +107,47 @@ def test_serving_allocates_nothing(case):
     assert requested("allocated") == before
 
 
-@gpu_cases(*COMMON)
-def test_nothing_compiles_after_warmup(case, monkeypatch):
+def compiled_after_warmup(cache, monkeypatch):
+    """A list that gains each kernel compiled from now on."""
     from triton import knobs
     from triton.runtime.jit import JITFunction
 
     for kernel in gc.get_objects():  # forget what earlier tests compiled
         if type(kernel) is JITFunction:
             kernel.device_caches.clear()
-    traffic, compiled = Traffic(case), []
-    traffic.cache.warmup()
+    cache.warmup()
+    compiled = []
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job["repr"]))
+    return compiled
+
+
+@gpu_cases(*COMMON)
+def test_nothing_compiles_after_warmup(case, monkeypatch):
+    traffic = Traffic(case)
+    compiled = compiled_after_warmup(traffic.cache, monkeypatch)
     traffic.serve()
     traffic.cache.read(0)
     assert compiled == []
+
+
+@gpu_cases("gdn128-bf16-state")
+def test_no_batch_size_compiles_after_warmup(case, monkeypatch):
+    driver = Driver(case(layers=[3], max_requests=500))
+    cache, tokens = driver.cache, driver.upload(driver.draw("any", 500)[0])
+    compiled = compiled_after_warmup(cache, monkeypatch)
+    for count in range(1, 501):
+        cache.allocate(count)
+        step = cache.begin_step([Extend(name, 1) for name in cache.requests])
+        cache.forward(step, 3, driver.weights[3], *cut(tokens, slice(count)))
+    assert compiled == []
+
+
+@gpu_cases("gdn")
+def test_few_launches_are_remembered(case, monkeypatch):
+    monkeypatch.setattr("hybridstate.kernels.gpu.launch.REMEMBERED_LAUNCHES", 5)
+    cache = case()
+    typical(cache, 8).finish()
+    assert 0 < len(cache.buffers._launched) <= 5
 
 
 @cases("gdn", "mamba-snapshot", interpret=())

@@ -103,6 +103,19 @@ def dot(left: Parts, right: Parts, total: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
+def halves(x: tl.tensor) -> tl.tuple:
+    """The left and the right half of a matrix."""
+    return tl.split(tl.permute(tl.reshape(x, x.shape[0], 2, x.shape[1] // 2), 0, 2, 1))
+
+
+@triton.jit
+def twice(x: tl.tensor) -> tl.tensor:
+    """Two copies of a matrix, side by side."""
+    copies = tl.broadcast_to(x[:, None, :], x.shape[0], 2, x.shape[1])
+    return tl.reshape(copies, x.shape[0], 2 * x.shape[1])
+
+
+@triton.jit
 def both(scalar: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`scalar & mask`, which the interpreter would otherwise not take for a mask."""
     return (scalar & mask) != 0 if INTERPRETED else scalar & mask
@@ -133,6 +146,13 @@ def finite(x: tl.tensor) -> tl.tensor:
 def steady_sum(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """A sum whose bits do not follow its order, which Triton picks by the alignment of loads."""
     return tl.sum(x.to(tl.float64), AXIS, keep_dims=AXIS is not None).to(tl.float32)
+
+
+@triton.jit
+def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """`x / y` to the last bit. `tl.div_rn` has a branch, which holds up the loads after it."""
+    rough = x / y
+    return rough if INTERPRETED else tl.where(is_finite(y), rough + tl.fma(-rough, y, x) / y, rough)
 
 
 @triton.jit

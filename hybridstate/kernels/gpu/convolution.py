@@ -10,7 +10,8 @@ from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu import tuning
 from hybridstate.kernels.gpu.arithmetic import both, narrow, silu, widen, wrapped
-from hybridstate.kernels.gpu.launch import Marks, Pool, await_previous, kernel, launch, prepared
+from hybridstate.kernels.gpu.launch import Marks, Pool, kernel, launch, launch_often, prepared
+from hybridstate.kernels.gpu.overlap import await_previous
 from hybridstate.kernels.gpu.table import (
     Row,
     ancestors,
@@ -21,9 +22,21 @@ from hybridstate.kernels.gpu.table import (
     parent_of,
     zero_padding,
 )
-from hybridstate.kernels.gpu.views import View, aligned, block, element, load_float, start, view
+from hybridstate.kernels.gpu.views import (
+    View,
+    aligned,
+    block,
+    element,
+    load_float,
+    number,
+    start,
+    view,
+)
 from hybridstate.kernels.rows import Rows
 from hybridstate.mixers import MixerWeights
+
+#: Tokens of a chain, and nodes of a tree, whose inputs are loaded together.
+RUN, TREE_RUN = tl.constexpr(8), tl.constexpr(4)
 
 
 class Operands(NamedTuple):
@@ -85,53 +98,88 @@ def _load_weights(
 
 
 @triton.jit
-def _write_output(
-    inputs: tl.tuple,
-    weights: tl.tuple,
+def _output(inputs: tl.tuple, weights: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    total = weights[C.taps + 1]
+    for tap in tl.static_range(C.taps + 1):
+        total = tl.fma(widen(inputs[tap]), weights[tap], total)
+    return narrow(silu(total), C.dtype)
+
+
+@triton.jit
+def _inputs_before(
+    conv_ring: View,
+    layer: tl.tensor,
     row: Row,
-    out: View,
+    x: View,
     token: tl.tensor,
     channel: tl.tensor,
     C: tl.constexpr,
     ALIGNED: tl.constexpr,
-) -> None:
-    total = weights[C.taps + 1]
-    for tap in tl.static_range(C.taps + 1):
-        total = tl.fma(widen(inputs[tap]), weights[tap], total)
-    target = element(out, row.first + token, 0, channel, C.dtype, ALIGNED)
-    tl.store(target, narrow(silu(total), C.dtype), both(token < row.width, channel < C.conv_dim))
+) -> tl.tuple:
+    inputs: tl.tuple = ()
+    for tap in tl.static_range(0 - C.taps, 0):
+        inputs += (_input(conv_ring, layer, row, x, token + tap, channel, C, ALIGNED),)
+    return inputs
 
 
 @triton.jit
-def _convolve_chain(
+def _convolve_run(
     conv_ring: View,
     layer: tl.tensor,
     row: Row,
     operands: Operands,
     weights: tl.tuple,
+    inputs: tl.tuple,
     first: tl.tensor,
-    end: tl.tensor,
     channel: tl.tensor,
     INTO_RING: tl.constexpr,
     C: tl.constexpr,
     ALIGNED: tl.constexpr,
+) -> tl.tuple:
+    """Write a run of a chain's outputs, after the earlier `inputs`. Returns those of the next."""
+    TOKENS: tl.constexpr = C.BW if INTO_RING and C.BW < RUN else RUN
+    source = element(operands.x, row.first + first, 0, channel, C.dtype, ALIGNED)
+    target = element(operands.out, row.first + first, 0, channel, C.dtype, ALIGNED)
+    for i in tl.static_range(TOKENS):  # every load before the first store, or each waits its turn
+        inputs += (tl.load(source, both(first + i < row.width, channel < C.conv_dim), 0.0),)
+        source += number(operands.x.outer, ALIGNED)
+    for i in tl.static_range(TOKENS):
+        mask = both(first + i < row.width, channel < C.conv_dim)
+        if INTO_RING:
+            entry = ring_inputs(conv_ring, layer, row.ring, row.position, first + i, channel, C)
+            tl.store(entry, inputs[C.taps + i], mask)
+        tl.store(target, _output(inputs[i:], weights, C), mask)
+        target += number(operands.out.outer, ALIGNED)
+    return inputs[TOKENS:]
+
+
+@triton.jit
+def _convolve_tree(
+    conv_ring: View,
+    layer: tl.tensor,
+    row: Row,
+    operands: Operands,
+    weights: tl.tuple,
+    channel: tl.tensor,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
-    """Write the outputs of the row's tokens from `first` to `end`, each following the last."""
-    RUN: tl.constexpr = C.BW if INTO_RING and C.BW < 8 else 8
-    earlier = ()
-    for tap in tl.static_range(0 - C.taps, 0):
-        earlier += (_input(conv_ring, layer, row, operands.x, first + tap, channel, C, ALIGNED),)
-    for token in range(first, end, RUN):
-        inputs = earlier
-        for i in tl.static_range(RUN):  # every load before the first store, or each waits its turn
-            at = element(operands.x, row.first + token + i, 0, channel, C.dtype, ALIGNED)
-            inputs += (tl.load(at, both(token + i < end, channel < C.conv_dim), 0.0),)
-        for i in tl.static_range(RUN):
-            if INTO_RING:
-                entry = ring_inputs(conv_ring, layer, row.ring, row.position, token + i, channel, C)
-                tl.store(entry, inputs[C.taps + i], both(token + i < end, channel < C.conv_dim))
-            _write_output(inputs[i:], weights, row, operands.out, token + i, channel, C, ALIGNED)
-        earlier = inputs[RUN:]
+    """Write this program's runs of a tree's outputs, with taps that follow the ancestors."""
+    for first in range(tl.program_id(1) * TREE_RUN, row.width, tl.num_programs(1) * TREE_RUN):
+        windows = ()
+        for i in tl.static_range(TREE_RUN):
+            source, inputs = tl.cast(first + i, tl.int32), ()
+            lineage = ancestors(row.fields, source, source < row.width)
+            for _ in tl.static_range(C.taps + 1):
+                tap = _input(conv_ring, layer, row, operands.x, source, channel, C, ALIGNED)
+                source, inputs = parent_of(lineage, source), (tap,) + inputs
+            windows += (inputs,)
+        for i in tl.static_range(TREE_RUN):
+            mask = both(first + i < row.width, channel < C.conv_dim)
+            entry = ring_inputs(conv_ring, layer, row.ring, row.position, first + i, channel, C)
+            tl.store(entry, windows[i][C.taps], mask)
+            target = element(operands.out, row.first + first + i, 0, channel, C.dtype, ALIGNED)
+            tl.store(target, _output(windows[i], weights, C), mask)
 
 
 @kernel
@@ -151,18 +199,14 @@ def _convolve_windows(
     channel = tl.program_id(0) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)
     weights, shape = _load_weights(operands, channel, C, ALIGNED), tl.load(row.fields + table.SHAPE)
     if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
-        _convolve_chain(
-            conv_ring, layer, row, operands, weights, 0, row.width, channel, True, C, ALIGNED
-        )
-        # A tree's nodes are done again, from cached inputs, with taps that follow ancestors.
-        for node in range(2, tl.where(shape == table.TREE, row.width, 0)):
-            lineage, source, inputs = ancestors(row.fields, node, True), tl.cast(node, tl.int32), ()
-            for _ in tl.static_range(C.taps + 1):
-                inputs = (
-                    _input(conv_ring, layer, row, operands.x, source, channel, C, ALIGNED),
-                ) + inputs
-                source = parent_of(lineage, source)
-            _write_output(inputs, weights, row, operands.out, node, channel, C, ALIGNED)
+        if shape == table.TREE:
+            _convolve_tree(conv_ring, layer, row, operands, weights, channel, C, ALIGNED)
+        elif tl.program_id(1) * RUN < row.width:
+            first = 0 if C.width <= RUN else tl.program_id(1) * RUN
+            earlier = _inputs_before(conv_ring, layer, row, operands.x, first, channel, C, ALIGNED)
+            _convolve_run(
+                conv_ring, layer, row, operands, weights, earlier, first, channel, True, C, ALIGNED
+            )
     zero_padding(row, operands.out, 0, channel, channel < C.conv_dim, C.dtype)
 
 
@@ -187,16 +231,19 @@ def _convolve_prompts(
     end = tl.minimum(first + C.chunk, row.width)
     if (row.kind == table.PROMPT) & (first < end):
         weights = _load_weights(operands, channel, C, ALIGNED)
-        _convolve_chain(
-            pool.conv_ring, layer, row, operands, weights, first, end, channel, False, C, ALIGNED
-        )
+        ring = pool.conv_ring
+        earlier = _inputs_before(ring, layer, row, operands.x, first, channel, C, ALIGNED)
+        for token in range(first, end, RUN):
+            earlier = _convolve_run(
+                ring, layer, row, operands, weights, earlier, token, channel, False, C, ALIGNED
+            )
         after, until = row.position + first, row.position + end
         first_mark, last_mark = checkpoint_range(marks, after, until)
         for mark in range(first_mark, last_mark * checkpoints):
             position, slot = checkpoint_at(marks, row, mark, after, until)
             for index in range(C.taps * (slot >= 0)):
                 source = position - row.position - C.taps + index
-                kept = _input(pool.conv_ring, layer, row, operands.x, source, channel, C, ALIGNED)
+                kept = _input(ring, layer, row, operands.x, source, channel, C, ALIGNED)
                 tl.store(
                     block(pool.conv, layer, slot, C.dtype, False) + channel * C.taps + index,
                     kept,
@@ -205,14 +252,9 @@ def _convolve_prompts(
         if chunk == 0:  # only this chunk reads the ring, so only it may overwrite the ring
             tl.debug_barrier()
             for last in range(tl.maximum(row.width - C.taps, 0), row.width):
-                tail = _input(pool.conv_ring, layer, row, operands.x, last, channel, C, ALIGNED)
-                tl.store(
-                    ring_inputs(
-                        pool.conv_ring, layer, row.ring, row.position + last, 0, channel, C
-                    ),
-                    tail,
-                    inside,
-                )
+                tail = _input(ring, layer, row, operands.x, last, channel, C, ALIGNED)
+                entry = ring_inputs(ring, layer, row.ring, row.position + last, 0, channel, C)
+                tl.store(entry, tail, inside)
 
 
 def convolve(
@@ -223,7 +265,7 @@ def convolve(
     x: torch.Tensor,
     out: torch.Tensor,
 ) -> None:
-    C, pool, marks, *_ = prepared(buffers)
+    C, pool, marks, _, processors = prepared(buffers)
     lines = [
         found._replace(inner=found.middle, middle=found.inner) for found in (view(x), view(out))
     ]
@@ -231,11 +273,15 @@ def convolve(
     count, taps = rows.table.shape[0], weights.conv_weight
     is_aligned = aligned(x, out) and taps.dtype == x.dtype and taps.is_contiguous()
     if rows.kinds & table.WINDOWS:
-        channels = tuning.convolution_channels(C)
-        launch(
+        channels = tuning.WINDOW_CHANNELS
+        programs = count * -(-C.conv_dim // channels)
+        runs = -(-C.width // RUN.value)
+        if rows.trees and tuning.has_room(programs * 2 * runs, processors):
+            runs = -(-C.width // TREE_RUN.value)
+        launch_often(
             buffers,
             _convolve_windows,
-            (count * -(-C.conv_dim // channels),),
+            (programs, runs),
             pool.conv_ring,
             layer,
             view(rows.table),

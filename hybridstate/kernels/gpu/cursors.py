@@ -7,7 +7,7 @@ import triton.language as tl
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu.arithmetic import count_bits
-from hybridstate.kernels.gpu.launch import kernel, launch, prepared
+from hybridstate.kernels.gpu.launch import kernel, launch_often, prepared
 from hybridstate.kernels.gpu.table import ancestors, row_fields
 from hybridstate.kernels.gpu.views import ABSENT, View, load_index, number, start, view
 from hybridstate.kernels.rows import Accepted, Rows
@@ -68,13 +68,13 @@ def _begin(
 def begin(buffers: Buffers, staged: torch.Tensor, rows: Rows, replayed: bool) -> None:
     """Copy `staged` to the table, and record each row's start in both; its last row gets faults."""
     arguments = prepared(buffers).cursors, view(staged), view(rows.table), rows.table.shape[0]
-    launch(buffers, _begin, (1,), *arguments, int(replayed), num_warps=8)
+    launch_often(buffers, _begin, (1,), *arguments, int(replayed), num_warps=8)
 
 
 def _launch_on_rows(buffers: Buffers, function: object, rows: Rows, *args: object) -> None:
     count = rows.table.shape[0]
-    grid, cursors = (-(-count // BLOCK.value),), prepared(buffers).cursors
-    launch(buffers, function, grid, cursors, view(rows.table), count, *args, num_warps=8)
+    blocks, cursors = -(-count // BLOCK.value), prepared(buffers).cursors
+    launch_often(buffers, function, (blocks,), cursors, view(rows.table), count, *args, num_warps=8)
 
 
 @kernel

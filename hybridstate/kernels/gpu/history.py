@@ -9,6 +9,7 @@ from hybridstate import memory
 from hybridstate.kernels import rounding
 from hybridstate.kernels.gpu.arithmetic import (
     dot,
+    halves,
     narrow,
     ones_where,
     split,
@@ -17,8 +18,9 @@ from hybridstate.kernels.gpu.arithmetic import (
     widen,
     wrapped,
 )
-from hybridstate.kernels.gpu.launch import Pool, prefetch
+from hybridstate.kernels.gpu.launch import Pool
 from hybridstate.kernels.gpu.mixer import load_keys
+from hybridstate.kernels.gpu.overlap import prefetch
 from hybridstate.kernels.gpu.views import View, block
 
 
@@ -54,22 +56,38 @@ def tile_lanes(lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
-def _tile(state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    channel = tl.arange(0, C.BK)[None, :]
-    offsets = tl.arange(0, TILE)[:, None] * C.K + channel
-    return state + lane * C.K + offsets, tile_lanes(lane, TILE, C)[1] & (channel < C.K)
+def _tile(
+    state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, channel: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    offsets = tl.arange(0, TILE)[:, None] * C.K + channel[None, :]
+    return state + lane * C.K + offsets, tile_lanes(lane, TILE, C)[1] & (channel[None, :] < C.K)
 
 
 @triton.jit
 def load_tile(state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    at, inside = _tile(state, lane, TILE, C)
+    at, inside = _tile(state, lane, TILE, tl.arange(0, C.BK), C)
     return tl.load(at, inside, 0.0)
 
 
 @triton.jit
-def store_tile(state: tl.tensor, lane: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> None:
-    at, inside = _tile(state, lane, tile.shape[0], C)
+def store_tile(
+    state: tl.tensor, lane: tl.tensor, tile: tl.tensor, C: tl.constexpr, FIRST: tl.constexpr = 0
+) -> None:
+    at, inside = _tile(state, lane, tile.shape[0], FIRST + tl.arange(0, tile.shape[1]), C)
     tl.store(at, tile, inside)
+
+
+@triton.jit
+def store_in_pieces(
+    state: tl.tensor, lane: tl.tensor, tile: tl.tensor, C: tl.constexpr, FIRST: tl.constexpr = 0
+) -> None:
+    """`store_tile`, 128 bytes of each row at a time, which takes less shared memory."""
+    if tile.shape[1] * tile.dtype.primitive_bitwidth > 1024:
+        left, right = halves(tile)
+        store_in_pieces(state, lane, left, C, FIRST)
+        store_in_pieces(state, lane, right, C, FIRST + left.shape[1])
+    else:
+        store_tile(state, lane, tile, C, FIRST)
 
 
 @triton.jit
@@ -87,7 +105,8 @@ def round_tile(
             position.to(tl.uint32) * rounding.POSITION_FACTOR
             + layer.to(tl.uint32) * rounding.LAYER_FACTOR
         )
-        noise = _tile(head * (C.V * C.K), lane, tile.shape[0], C)[0].to(tl.uint32) + seed
+        numbers = _tile(head * (C.V * C.K), lane, tile.shape[0], tl.arange(0, C.BK), C)[0]
+        noise = numbers.to(tl.uint32) + seed
         noise = (noise ^ noise >> 16) * rounding.FIRST_MIX
         noise = (noise ^ noise >> 16) * rounding.SECOND_MIX
         power = (tile.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)

@@ -1,4 +1,4 @@
-"""What every launch shares: the compile-time shape of a cache, its buffers, and overlap."""
+"""What every launch shares: the compile-time shape of a cache, and its buffers."""
 
 import inspect
 import math
@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hybridstate.errors import ConfigError
 from hybridstate.kernels import rounding
 from hybridstate.kernels.buffers import Buffers
-from hybridstate.kernels.gpu.arithmetic import INTERPRETED
+from hybridstate.kernels.gpu.overlap import can_overlap, share_processors
 from hybridstate.kernels.gpu.views import NOTHING, View, aligned, view
 from hybridstate.memory import CURSOR_ROWS, prompt_chunk, solve_parts
 from hybridstate.mixers import GatedDelta, KimiDelta, Mamba2
 
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+REMEMBERED_LAUNCHES = 4096
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,14 @@ class Shape:
     dt_low: float
     dt_high: float
     gate_bound: float
-    # Types, and bf16 parts: for reading the state, and for sums of `d`, whose terms can cancel.
+    # Types, and bf16 parts: for reading the state; for sums of `d`, whose terms can cancel; and
+    # for solving a window.
     dtype: Any
     state_dtype: Any
     d_dtype: Any
     parts: int
     fine_parts: int
+    system_parts: int
     stochastic: bool
     fraction_bits: int
     least_step: float
@@ -145,20 +147,14 @@ def _shape(buffers: Buffers) -> Shape:
         d_dtype=tl.float32 if exact else tl.bfloat16,
         parts=parts,
         fine_parts=solve_parts(config),
+        system_parts=max(2, solve_parts(config)),
         stochastic=config.stochastic_rounding,
         fraction_bits=fraction_bits,
         least_step=least_step,
         snapshots=config.rollback == "snapshot",
         aligned=aligned(*(buffers[name] for name in lines if name in buffers)),
-        overlap=_can_overlap(),
+        overlap=can_overlap(),
     )
-
-
-def _can_overlap() -> bool:
-    if INTERPRETED:
-        return False
-    target = triton.runtime.driver.active.get_current_target()
-    return target.backend == "cuda" and target.arch >= 90
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -171,18 +167,17 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def launch(
     buffers: Buffers, function: Any, grid: tuple[int, ...], *args: Any, **options: Any
-) -> None:
+) -> Any:
     """Launch on the buffers' device. With `overlap=True` the kernel must call `await_previous`."""
     # Otherwise which products fuse with their sums, and so the last bit, differs between forms.
     options["enable_fp_fusion"] = False
     if options.pop("overlap", False):
         options["launch_pdl"] = True
     try:
-        if buffers.device.type == "cuda" and buffers.device.index != torch.cuda.current_device():
-            with torch.cuda.device(buffers.device):
-                function[grid](*args, **options)
-        else:
-            function[grid](*args, **options)
+        if _is_current(buffers.device):
+            return function[grid](*args, **options)
+        with torch.cuda.device(buffers.device):
+            return function[grid](*args, **options)
     except triton.OutOfResources as error:
         raise ConfigError(
             f"this config needs {error.required:,} of {error.name}; the GPU has {error.limit:,}. "
@@ -190,27 +185,22 @@ def launch(
         ) from error
 
 
-@triton.jit
-def await_previous(C: tl.constexpr) -> None:
-    """Wait until everything earlier in the stream has ended, then let the next kernel start.
+def launch_often(
+    buffers: Buffers, function: Any, grid: tuple[int, ...], *args: Any, **options: Any
+) -> None:
+    """`launch` for a kernel of every step. `args` are plain values, and decide its `options`.
 
-    In that order, so that an early starter only ever overlaps the one kernel before it.
+    Triton takes longer to find a kernel's form than to launch it, and steps repeat themselves.
     """
-    if C.overlap:
-        gdc_wait()
-        gdc_launch_dependents()
+    known, call = buffers._launched, (function.fn, args)
+    if (compiled := known.get(call)) and _is_current(buffers.device):
+        return compiled[(*grid, 1, 1)](*args)
+    if len(known) >= REMEMBERED_LAUNCHES:
+        known.clear()
+    known[call] = compiled = launch(buffers, function, grid, *args, **options)
+    if compiled and options.get("overlap"):
+        share_processors(compiled)
 
 
-@triton.jit
-def prefetch(pointer: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
-    """Ask for `count` elements of a buffer to be brought to the L2 cache, without waiting."""
-    if C.overlap and C.aligned:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; elect.sync _|p, -1; setp.gt.and.s32 p, $2, 0, p;"
-            " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-            "=r,l,r",
-            [pointer.to(tl.int64), count * (pointer.dtype.element_ty.primitive_bitwidth // 8)],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+def _is_current(device: torch.device) -> bool:
+    return device.type != "cuda" or device.index == torch.cuda.current_device()

@@ -10,7 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
-from hybridstate.kernels.gpu.arithmetic import softplus
+from hybridstate.kernels.gpu.arithmetic import divide, softplus, widen
+from hybridstate.kernels.gpu.overlap import prefetch_lines
+from hybridstate.kernels.gpu.table import Row
 from hybridstate.kernels.gpu.views import View, element, load_float, view
 from hybridstate.mixers import MixerWeights
 
@@ -53,6 +55,37 @@ def load_keys(lines: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def load_values(
+    v: View,
+    row: Row,
+    head: tl.tensor,
+    lane: tl.tensor,
+    TILE: tl.constexpr,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    """A window's values for the state's rows from `lane`, as `[TILE, BT]`."""
+    # As a matrix, Triton would not copy them ahead, and each tile would wait for its own.
+    index = tl.arange(0, C.BT * TILE)
+    node, lanes = index // TILE, lane + index % TILE
+    exists = (node < row.width) & ((lanes < C.V) | (tl.constexpr(C.V) % TILE == 0))
+    values = tl.load(element(v, row.first + node, head, lanes, C.dtype, ALIGNED), exists, 0.0)
+    return widen(tl.trans(tl.reshape(values, C.BT, TILE)))
+
+
+@triton.jit
+def prefetch_inputs(
+    inputs: Inputs, row: Row, head: tl.tensor, C: tl.constexpr, ALIGNED: tl.constexpr
+) -> None:
+    """Ask for a window's q, k and v. The L2 cache stays right even if they are not written yet."""
+    node = tl.arange(0, C.BT)[:, None]
+    token, key_head = row.first + node, head // (C.HV // C.H)
+    for index in tl.static_range(3):
+        start = element(inputs[index], token, head if index == 2 else key_head, 0, C.dtype, ALIGNED)
+        prefetch_lines(start, node < row.width, C.V if index == 2 else C.K, C)
+
+
+@triton.jit
 def load_decay(
     inputs: Inputs, token: tl.tensor, head: tl.tensor, exists: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
@@ -81,7 +114,7 @@ def load_strength(
     """How strongly each token writes (beta, or Mamba2's `dt`), and the head's `skip`."""
     if C.delta_rule:
         b = load_float(inputs.b, token, head, 0, exists, C.dtype)
-        return tl.div_rn(C.beta_scale, 1 + tl.exp(-b)), 0.0
+        return C.beta_scale * divide(tl.full(b.shape, 1.0, tl.float32), 1 + tl.exp(-b)), 0.0
     else:
         return dt, load_float(inputs.D, head, 0, 0, True, C.dtype)
 
@@ -90,7 +123,7 @@ def load_strength(
 def key_factors(strength: tl.tensor, squared_norm: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """`write` and `erase`."""
     if C.delta_rule:
-        return strength * tl.rsqrt(squared_norm + 1e-6), tl.div_rn(strength, squared_norm + 1e-6)
+        return strength * tl.rsqrt(squared_norm + 1e-6), divide(strength, squared_norm + 1e-6)
     else:
         return strength, tl.zeros_like(strength)
 

@@ -36,7 +36,7 @@ from hybridstate.kernels.gpu.history import (
     tile_lanes,
     to_fold,
 )
-from hybridstate.kernels.gpu.launch import Marks, Pool, await_previous, kernel, launch, prepared
+from hybridstate.kernels.gpu.launch import Marks, Pool, kernel, launch, prepared
 from hybridstate.kernels.gpu.mixer import (
     Inputs,
     input_views,
@@ -47,6 +47,7 @@ from hybridstate.kernels.gpu.mixer import (
     load_strength,
     query_gain,
 )
+from hybridstate.kernels.gpu.overlap import await_previous
 from hybridstate.kernels.gpu.table import checkpoint_at, checkpoint_range, find_row
 from hybridstate.kernels.gpu.views import View, aligned, block, element, view
 from hybridstate.kernels.gpu.window import (
@@ -157,9 +158,7 @@ def _solve_chunks(
             write, erase = key_factors(strength, squared_norms(k), C)
             norm = key_factors(1.0, squared_norms(k), C)[0]
             tl.store(_scalars(work, head, FROM_KEYS, token), -norm * from_start, exists)
-            solution = substitute(
-                tl.where(source < target, to_keys * -erase, 0.0), C.chunk, 3 if C.parts > 1 else 2
-            )
+            solution = substitute(tl.where(source < target, to_keys * -erase, 0.0), C.chunk, C)
             _store_matrix(work, head, SOLUTION, token, exists, solution * tl.trans(write), C)
         else:  # `d` is only `v` scaled, so the scan is handed `v` and the scale goes here
             mix = mix * tl.trans(strength) + tl.where(source == target, skip, 0.0)
@@ -181,7 +180,6 @@ def _scan_chunks(
     CHECKPOINTS: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    await_previous(C)
     TILES: tl.constexpr = (C.V + T.tile - 1) // T.tile
     head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * T.tile
     row, beyond = find_row(rows, count, table.PROMPTS_BEFORE, tl.program_id(0) // (TILES * C.HV))
@@ -282,6 +280,7 @@ def prefill(
         overlap=C.overlap,
         num_warps=tuning.solve_warps(C),
     )
+    # Started early, the scan's few long programs would pair up on the first free multiprocessors.
     launch(
         buffers,
         _scan_chunks,
@@ -297,6 +296,5 @@ def prefill(
         is_aligned,
         rows.checkpoints,
         T,
-        overlap=C.overlap,
         num_warps=T.warps,
     )

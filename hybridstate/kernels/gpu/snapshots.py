@@ -13,7 +13,7 @@ from hybridstate.kernels.gpu.history import (
     store_tile,
     tile_lanes,
 )
-from hybridstate.kernels.gpu.launch import Pool, await_previous, kernel, launch, prepared
+from hybridstate.kernels.gpu.launch import Pool, kernel, launch, prepared
 from hybridstate.kernels.gpu.mixer import (
     Inputs,
     key_factors,
@@ -23,6 +23,7 @@ from hybridstate.kernels.gpu.mixer import (
     load_strength,
     query_gain,
 )
+from hybridstate.kernels.gpu.overlap import await_previous
 from hybridstate.kernels.gpu.table import ancestors, load_row, parent_of, zero_padding
 from hybridstate.kernels.gpu.views import View, element, view
 from hybridstate.kernels.rows import Rows

@@ -21,13 +21,15 @@ from hybridstate.kernels.gpu.history import (
     store_tile,
     to_fold,
 )
-from hybridstate.kernels.gpu.launch import Marks, Pool, kernel, launch, prepared
+from hybridstate.kernels.gpu.launch import Marks, Pool, kernel, launch_often, prepared
 from hybridstate.kernels.gpu.table import Row, checkpoint_at, checkpoint_range, load_row
 from hybridstate.kernels.gpu.views import View, block, view
 from hybridstate.kernels.rows import Rows
 
 TILE = tl.constexpr(64)
 LINE = tl.constexpr(1024)
+#: Rows among which one program looks for checkpoints to write.
+SEARCHED = tl.constexpr(64)
 
 
 @triton.jit
@@ -41,7 +43,7 @@ def _launch(
 ) -> None:
     C, pool, *_ = prepared(buffers)
     grid = rows.table.shape[0] * shares, layers
-    launch(buffers, function, grid, pool, view(rows.table), rows.kinds, shares, *args, C)
+    launch_often(buffers, function, grid, pool, view(rows.table), rows.kinds, shares, *args, C)
 
 
 @triton.jit
@@ -170,37 +172,61 @@ def _node_on_path(row: Row, depth: tl.tensor) -> tl.tensor:
     return tl.sum((count_bits(path & (2 << node) - 1) < depth).to(tl.int32))
 
 
-@kernel
-def _checkpoint(
-    pool: Pool, rows: View, kinds: tl.int32, shares: tl.int32, marks: Marks, C: tl.constexpr
+@triton.jit
+def _kept_until(row: Row, kinds: tl.tensor) -> tl.tensor:
+    return row.position + tl.where(row.kind & kinds != 0, tl.load(row.fields + table.KEPT), 0)
+
+
+@triton.jit
+def _write_checkpoints(
+    pool: Pool,
+    marks: Marks,
+    layer: tl.tensor,
+    row: Row,
+    head: tl.tensor,
+    end: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
-    layer = tl.program_id(1)
-    row, share = _place(rows, shares)
-    end = row.position + tl.where(row.kind & kinds != 0, tl.load(row.fields + table.KEPT), 0)
     first_mark, last_mark = checkpoint_range(marks, row.position, end)
     for mark in range(first_mark, last_mark):
         position, slot = checkpoint_at(marks, row, mark, row.position, end)
         if slot >= 0:
+            target = head_state(pool.ssm, layer, slot, head, C)
+            if C.snapshots and position < end:
+                node = _node_on_path(row, position - row.position)
+                snapshot = head_state(pool.snapshots, layer, row.ring, node * C.HV + head, C)
+                _copy_state(snapshot, target, C)
+            else:
+                _write_state(pool, layer, row, head, position, target, C)
             window = block(pool.conv, layer, slot, C.dtype, False)
-            _move_window(pool, layer, row, position, window, share, shares, False, C)
-            for head in range(share, C.HV, shares):
-                target = head_state(pool.ssm, layer, slot, head, C)
-                if C.snapshots and position < end:
-                    node = _node_on_path(row, position - row.position)
-                    _copy_state(
-                        head_state(pool.snapshots, layer, row.ring, node * C.HV + head, C),
-                        target,
-                        C,
-                    )
-                else:
-                    _write_state(pool, layer, row, head, position, target, C)
+            _move_window(pool, layer, row, position, window, head, C.HV, False, C)
+
+
+@kernel
+def _checkpoint(
+    pool: Pool, rows: View, count: tl.int32, kinds: tl.int32, marks: Marks, C: tl.constexpr
+) -> None:
+    # Few rows cross one, so a program searches many, for its own head and layer.
+    numbers = tl.program_id(0) // C.HV * SEARCHED + tl.arange(0, SEARCHED)
+    found = load_row(rows, tl.minimum(numbers, count - 1))
+    ends = _kept_until(found, kinds)
+    first_mark, last_mark = checkpoint_range(marks, found.position, ends)
+    named = tl.load(found.fields + table.CHECKPOINT_AT)
+    crosses = (last_mark > first_mark + 1) | ((named > found.position) & (named <= ends))
+    left = tl.where(crosses, numbers, count)
+    while tl.min(left) < count:
+        row = load_row(rows, tl.min(left))
+        head, end = tl.program_id(0) % C.HV, _kept_until(row, kinds)
+        _write_checkpoints(pool, marks, tl.program_id(1), row, head, end, C)
+        left = tl.where(left == tl.min(left), count, left)
 
 
 def checkpoint(buffers: Buffers, rows: Rows) -> None:
     """Write the checkpoints that these rows' kept tokens cross."""
-    C, _, marks, *_ = prepared(buffers)
-    # Few rows have one, so a program takes several heads and the others leave quickly.
-    _launch(buffers, _checkpoint, rows, len(buffers.config.layers), -(-C.HV // 4), marks)
+    C, pool, marks, *_ = prepared(buffers)
+    count = rows.table.shape[0]
+    grid = -(-count // SEARCHED.value) * C.HV, len(buffers.config.layers)
+    launch_often(buffers, _checkpoint, grid, pool, view(rows.table), count, rows.kinds, marks, C)
 
 
 @kernel

@@ -6,8 +6,10 @@ import triton
 
 from hybridstate.kernels.gpu.launch import Shape
 
-#: Warps of the verify kernel that one multiprocessor has registers for.
-RESIDENT_WARPS = 8
+#: Of one multiprocessor. Each has registers for two warps of 255, or three of 168.
+SCHEDULERS = 4
+#: Of the convolution, for each program on windows.
+WINDOW_CHANNELS = 256
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Tiling:
     warps: int
     stages: int  # of the loop's pipeline
     prefetch: int = 0  # rows to ask for while the window is solved
+    registers: int = 0  # a cap for each thread
 
 
 def _is_light(C: Shape) -> bool:
@@ -27,22 +30,33 @@ def _wide_tile(C: Shape) -> int:
     return min(64, triton.next_power_of_2(C.V))
 
 
-def convolution_channels(C: Shape) -> int:
-    return 512 if C.width <= 8 else 256
+def has_room(programs: int, processors: int) -> bool:
+    """Whether this many programs of the convolution run all at once."""
+    return programs <= 8 * processors
 
 
-def verify(C: Shape) -> Tiling:
-    if _is_light(C) and C.BT == 8 and C.BH == 16 and not C.channel_decay:
-        # One warp: Triton would repeat the window's 16 x 16 work in each.
-        return Tiling(16, 1, 3, prefetch=16 if C.state_dtype.is_fp32() else 32)
-    return Tiling(16 if C.parts * C.BK > 512 else _wide_tile(C), 4, 1)
+def verify(C: Shape, heads: int, processors: int) -> Tiling:
+    """Only `registers` may follow the batch: the rest could change bits."""
+    if not _is_light(C):
+        return Tiling(16 if C.parts * C.BK > 512 else _wide_tile(C), 4, 1)
+    if C.channel_decay:
+        is_short = C.width <= 4 and C.BH == 16
+        return Tiling(32, 2, 2, prefetch=32) if is_short else Tiling(_wide_tile(C), 4, 1, 128)
+    if C.BT > 8 or C.BH > 16:
+        return Tiling(_wide_tile(C), 4, 2 if C.overlap and C.BT <= 16 and C.BH <= 32 else 1)
+    # Few warps: Triton repeats the window's 16 x 16 work in each.
+    if C.V <= 64:
+        return Tiling(16, 1, 3, prefetch=16)
+    # A third warp for each scheduler pays only if the launch then takes fewer rounds.
+    with_two, with_three = (-(-2 * heads // (n * SCHEDULERS * processors)) for n in (2, 3))
+    is_capped = with_three < with_two and C.overlap and not C.state_dtype.is_fp32()
+    return Tiling(32, 2, 3, prefetch=32, registers=168 * is_capped)
 
 
-def shares(C: Shape, T: Tiling, heads: int, processors: int) -> int:
-    """Programs per head, to fill the GPU. Rows of a state are independent: no bit changes."""
-    tiles = -(-C.V // T.tile)
-    wanted = max(1, min(tiles, RESIDENT_WARPS * processors // (heads * T.warps)))
-    return -(-tiles // -(-tiles // wanted))
+def tiles_per_program(C: Shape, T: Tiling, heads: int, processors: int) -> int:
+    """A head is shared while schedulers are idle. Its rows are independent: no bit changes."""
+    shares = max(1, SCHEDULERS * processors // (heads * T.warps))
+    return -(-C.V // (T.tile * shares))
 
 
 def solve_warps(C: Shape) -> int:

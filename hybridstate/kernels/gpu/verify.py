@@ -20,12 +20,13 @@ from hybridstate.kernels.gpu import tuning
 from hybridstate.kernels.gpu.arithmetic import (
     dot,
     finite,
+    halves,
     is_finite,
     narrow,
     ones_where,
     split,
     transposed,
-    widen,
+    twice,
 )
 from hybridstate.kernels.gpu.history import (
     Ring,
@@ -43,11 +44,11 @@ from hybridstate.kernels.gpu.history import (
     prefetch_history_d,
     round_tile,
     store_folded,
-    store_tile,
+    store_in_pieces,
     tile_lanes,
     to_fold,
 )
-from hybridstate.kernels.gpu.launch import Pool, await_previous, kernel, launch, prefetch, prepared
+from hybridstate.kernels.gpu.launch import Pool, kernel, launch_often, prepared
 from hybridstate.kernels.gpu.mixer import (
     Inputs,
     input_views,
@@ -56,8 +57,11 @@ from hybridstate.kernels.gpu.mixer import (
     load_decay,
     load_keys,
     load_strength,
+    load_values,
+    prefetch_inputs,
     query_gain,
 )
+from hybridstate.kernels.gpu.overlap import await_previous, prefetch
 from hybridstate.kernels.gpu.snapshots import verify_with_snapshots
 from hybridstate.kernels.gpu.table import Row, ancestors, load_row, zero_padding
 from hybridstate.kernels.gpu.views import View, aligned, element, view
@@ -157,12 +161,9 @@ def _solve_window(
         from_history = dot(x, transposed(history.keys)) * history.to_end * (gain * from_start)
         from_state = gain * from_start * history.total
 
-    PARTS: tl.constexpr = 3 if C.parts > 1 else 2
     system = finite(tl.where(lineage & (line != source), weights * gain, 0.0))
     if C.delta_rule:
-        solution = substitute(system, C.width, PARTS)
-        to_queries = split(tl.where(is_key, 0.0, system), PARTS)
-        solution = dot(to_queries, split(solution, PARTS), solution)
+        solution = substitute(system, C.width, C)
     else:
         solution = tl.where(line == source, 1.0, system)
     return Window(
@@ -170,7 +171,7 @@ def _solve_window(
         tl.trans(from_state),
         transposed(split(from_history, C.fine_parts)),
         tl.trans(tl.where(is_key, write, gates.skip)),
-        transposed(split(solution, PARTS)),
+        transposed(split(solution, C.system_parts)),
         transposed(ones_where(lineage | (line == source))),
     )
 
@@ -190,16 +191,13 @@ def _apply_window(
 ) -> None:
     """Finish `z` for the state's rows from `lane`, and write their `d` and outputs."""
     TILE: tl.constexpr = z.shape[0]
-    lanes, inside = tile_lanes(lane, TILE, C)
-    column = tl.arange(0, 2 * C.BT)[None, :]
-    node = column if C.delta_rule else column % C.BT  # Mamba2's outputs take v too
-    values = element(v, row.first + node, head, lanes, C.dtype, ALIGNED)
-    z = tl.fma(widen(tl.load(values, (node < row.width) & inside, 0.0)), window.from_values, z)
+    z = tl.fma(twice(load_values(v, row, head, lane, TILE, C, ALIGNED)), window.from_values, z)
     result = dot(split(finite(z), 3 if C.parts == 3 else 2), window.solution)
     spoiled = dot(ones_where(is_finite(z) == 0), window.heirs) > 0
     result = tl.where(spoiled, float("nan"), result)
 
-    d, outputs = tl.split(tl.permute(tl.reshape(result, TILE, 2, C.BT), 0, 2, 1))
+    d, outputs = halves(result)
+    lanes, inside = tile_lanes(lane, TILE, C)
     node = tl.arange(0, C.BT)[None, :]
     mask = (node < row.width) & inside
     tl.store(d_entries(ring, row.position, node, lane, TILE, C), narrow(d, C.d_dtype), mask)
@@ -218,7 +216,7 @@ def _verify(
     kinds: tl.int32,
     inputs: Inputs,
     out: View,
-    shares: tl.int32,
+    tiles: tl.int32,
     after_convolve: tl.int32,
     C: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -227,22 +225,19 @@ def _verify(
     # Our own convolution writes only q, k and v. Any other kernel might write anything.
     if after_convolve == 0:
         await_previous(C)
-    head, share = tl.program_id(0) // shares % C.HV, tl.program_id(0) % shares
-    row = load_row(rows, tl.program_id(0) // (shares * C.HV))
-    span = tl.cdiv(tl.cdiv(C.V, T.tile), shares) * T.tile
+    row = load_row(rows, tl.program_id(0) // C.HV)
+    head, share, span = tl.program_id(0) % C.HV, tl.program_id(1), tiles * T.tile
     first_lane, end_lane = share * span, tl.minimum(share * span + span, C.V)
     if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
         state = head_state(pool.ssm, layer, row.slot, head, C)
         ring = head_ring(pool, layer, row.ring, head, C)
         folded = load_folded(ring, first_lane)
+        prefetch_inputs(inputs, row, head, C, ALIGNED)
         gates = _load_gates(row, inputs, head, C)
         length = row.position - folded
         full = length + row.width > C.history
         keys, g = load_history(ring, folded, length, C)
-        if T.prefetch:
-            prefetch(
-                state + first_lane * C.K, tl.minimum(end_lane - first_lane, T.prefetch) * C.K, C
-            )
+        prefetch(state + first_lane * C.K, tl.minimum(end_lane - first_lane, T.prefetch) * C.K, C)
         prefetch_history_d(ring, folded, tl.where(share == 0, length, 0), C)
         history = to_fold(keys, g, C)
         # A full ring is folded into each tile before the window reads it, so it decays no more.
@@ -253,7 +248,7 @@ def _verify(
                 d = load_history_d(ring, folded, length, lane, T.tile, C)
                 tile = fold_tile(load_tile(state, lane, T.tile, C), d, history, C)
                 stored = round_tile(tile, layer, head, lane, row.position, C)
-                store_tile(state, lane, stored, C)
+                store_in_pieces(state, lane, stored, C)
                 z = dot(split(stored, C.parts), window.x) * window.from_state
                 _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)
             store_folded(ring, first_lane, end_lane, row.position, C)
@@ -284,24 +279,26 @@ def verify(
     views = input_views(inputs, weights)
     if C.snapshots:
         return verify_with_snapshots(buffers, layer, rows, views, out)
-    T, heads = tuning.verify(C), rows.table.shape[0] * C.HV
-    shares = tuning.shares(C, T, heads, processors)
+    heads = rows.table.shape[0] * C.HV
+    T = tuning.verify(C, heads, processors)
+    tiles = tuning.tiles_per_program(C, T, heads, processors)
     is_aligned = aligned(*inputs[:3], out)
-    launch(
+    launch_often(
         buffers,
         _verify,
-        (heads * shares,),
+        (heads, -(-C.V // (tiles * T.tile))),
         pool,
         layer,
         view(rows.table),
         rows.kinds,
         views,
         view(out),
-        shares,
+        tiles,
         int(after_convolve),
         C,
         is_aligned,
         T,
         overlap=C.overlap,
         num_warps=T.warps,
+        **({"maxnreg": T.registers} if T.registers else {}),
     )

@@ -10,10 +10,12 @@ import triton.language as tl
 from hybridstate.kernels.gpu.arithmetic import (
     Parts,
     dot,
+    halves,
     ones_where,
     split,
     steady_sum,
     transposed,
+    twice,
     widen,
 )
 
@@ -70,28 +72,44 @@ def line_of(lines: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def substitute(system: tl.tensor, TOKENS: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
-    """`(I − system)⁻¹` for the first `TOKENS` lines of a strictly lower triangular `system`."""
-    index = tl.arange(0, system.shape[0])
-    if system.dtype == tl.float64:  # one token at a time, off the tensor cores
-        system = tl.where(index[:, None] < TOKENS, system, 0.0)
-        exact = (index[:, None] == index[None, :]).to(tl.float64)
-        for node in range(TOKENS):
-            exact += tl.trans(line_of(tl.trans(system), node)) * line_of(exact, node)
-        return exact.to(tl.float32)
+def substitute(system: tl.tensor, TOKENS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """`(I − system)⁻¹`, for a strictly lower triangular `system` of `TOKENS` sources.
+
+    Repeated squaring would blow up on equal keys.
+    """
+    line, source = tl.arange(0, system.shape[0])[:, None], tl.arange(0, system.shape[0])[None, :]
+    if system.shape[0] == 16 and TOKENS <= 8:
+        inverse = twice(_substitute_tokens(halves(system)[0], TOKENS))
+        return tl.where(line == source, 1.0, tl.where(source < 8, inverse, 0.0))
+    elif system.dtype == tl.float64:
+        return tl.where(line == source, 1.0, _substitute_tokens(system, TOKENS))
     else:
-        return _substitute_blocks(system, TOKENS, PARTS)
+        return _substitute_blocks(system, TOKENS, C.system_parts)
+
+
+@triton.jit
+def _substitute_tokens(system: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    """One token at a time, off the tensor cores. Leaves out the diagonal."""
+    source, solved = tl.arange(0, system.shape[1])[None, :], system
+    UNROLLED: tl.constexpr = TOKENS if TOKENS <= 8 else 1
+    for node in tl.range(1, TOKENS, loop_unroll_factor=UNROLLED):
+        weights = tl.sum(tl.where(source == node, system, 0.0), 1, keep_dims=True)
+        solved = tl.fma(weights, line_of(solved, node), solved)
+    return solved.to(tl.float32)
 
 
 @triton.jit
 def _substitute_blocks(system: tl.tensor, TOKENS: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
-    """Doubles the solved blocks. Repeated squaring would blow up on equal keys."""
-    index = tl.arange(0, system.shape[0])
-    apart = tl.where(index[:, None] < TOKENS, index[:, None] ^ index[None, :], 2 * TOKENS)
-    inverse = tl.where(index[:, None] == index[None, :], 1.0, tl.where(apart == 1, system, 0.0))
+    """Doubles the solved blocks. The lines past the sources, a window's queries, come last."""
+    line, source = tl.arange(0, system.shape[0])[:, None], tl.arange(0, system.shape[0])[None, :]
+    apart = tl.where(line < TOKENS, line ^ source, 2 * TOKENS)
+    inverse = tl.where(line == source, 1.0, tl.where(apart == 1, system, 0.0))
     for level in tl.static_range(1, 6):
         if 1 << level < TOKENS:
             solved = split(inverse, PARTS)
             links = split(tl.where(apart >> level == 1, system, 0.0), PARTS)
             inverse = dot(split(dot(solved, links), PARTS), solved, inverse)
+    if system.shape[0] > TOKENS:
+        followers = split(tl.where(line < TOKENS, 0.0, system), PARTS)
+        inverse = dot(followers, split(inverse, PARTS), inverse)
     return inverse

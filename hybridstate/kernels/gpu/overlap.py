@@ -1,0 +1,78 @@
+"""Hiding waits on NVIDIA's recent GPUs: kernels that start early, and fetching ahead."""
+
+import ctypes
+import functools
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from hybridstate.kernels.gpu.arithmetic import INTERPRETED
+
+PREFERRED_SHARED_MEMORY_CARVEOUT = 9  # of the driver's function attributes
+
+
+def can_overlap() -> bool:
+    if INTERPRETED:
+        return False
+    target = triton.runtime.driver.active.get_current_target()
+    return target.backend == "cuda" and target.arch >= 90
+
+
+def share_processors(compiled: Any) -> None:
+    """Ask for the same split of L1 and shared memory as the kernels that this one overlaps.
+
+    A multiprocessor changes its split only when idle, so they would crowd onto the other ones.
+    It is a hint: if the driver refuses it, only time is lost.
+    """
+    handle = ctypes.c_void_p(compiled.function)
+    _driver().cuFuncSetAttribute(handle, PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@triton.jit
+def await_previous(C: tl.constexpr) -> None:
+    """Wait until everything earlier in the stream has ended, then let the next kernel start.
+
+    In that order, so that an early starter only ever overlaps the one kernel before it.
+    """
+    if C.overlap:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
+    """Ask for `count` elements of a buffer to be brought to the L2 cache, without waiting."""
+    if C.overlap and C.aligned:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; elect.sync _|p, -1; setp.gt.and.s32 p, $2, 0, p;"
+            " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=r,l,r",
+            [pointer.to(tl.int64), count * (pointer.dtype.element_ty.primitive_bitwidth // 8)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def prefetch_lines(
+    starts: tl.tensor, exists: tl.tensor, SIZE: tl.constexpr, C: tl.constexpr
+) -> None:
+    """`prefetch` for a column of lines, each of `SIZE` elements, wherever they start."""
+    if C.overlap:
+        offset = tl.arange(0, 8 if SIZE > 128 else 4)[None, :] * 32
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
+            "=r,l,r",
+            [(starts + offset).to(tl.int64), (exists & (offset < SIZE)).to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
