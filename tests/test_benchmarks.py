@@ -37,7 +37,7 @@ def tiny(mixer, width, device, batch=2, **fields):
         (GDN, 8, "ragged", {}),
         (GDN, 8, "shallow", {}),
         (GDN, 8, "tree", {}),
-        (GDN, 4, "chain", {"checkpoint_interval": 8, "num_checkpoints": 4}),
+        (GDN, 4, "chain", {"checkpoint_interval": 8, "num_checkpoints": 64}),  # 16 take turns
         (MAMBA, 4, "chain", {}),
         (KDA, 4, "chain", {"rollback": "snapshot"}),
     ],
