@@ -155,6 +155,10 @@ class CacheConfig:
         for name in ("low_parts", "stochastic_rounding"):
             if not isinstance(getattr(self, name), bool):
                 raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if not self.low_parts and getattr(self.mixer, "double_beta", False):
+            raise ConfigError(
+                "with double_beta, a ring's rounding errors do not die out; leave low_parts on"
+            )
         if self.stochastic_rounding and self.state_dtype == torch.float32:
             raise ConfigError(
                 "stochastic_rounding is for 16-bit states; turn it off or change state_dtype"

@@ -71,15 +71,15 @@ def prompt_chunk(config: "CacheConfig") -> int:
     return 16 if mixer and (mixer.channel_decay or getattr(mixer, "double_beta", False)) else 32
 
 
+def has_low_parts(config: "CacheConfig") -> bool:
+    return config.low_parts or config.dtype == torch.float32
+
+
 def solve_parts(config: "CacheConfig") -> int:
-    """The bf16 parts in which the prompt kernel keeps its matrices."""
-    if config.dtype == torch.float32:
-        return 3
-    if not config.low_parts:
-        return 1
-    # A 16-bit state's own rounding hides a third part, unless doubled beta amplifies its absence.
-    doubled = getattr(config.mixer, "double_beta", False)
-    return 3 if config.state_dtype == torch.float32 or doubled else 2
+    """The bf16 parts of the matrices that solve a window or a chunk."""
+    # A 16-bit state or ring rounds away what a third part adds, unless doubled beta amplifies it.
+    is_fine = config.state_dtype == torch.float32 or getattr(config.mixer, "double_beta", False)
+    return 3 if config.dtype == torch.float32 or (config.low_parts and is_fine) else 2
 
 
 def frame_rows(config: "CacheConfig") -> int:
@@ -132,7 +132,7 @@ def _state_buffers(config: "CacheConfig") -> list[BufferSpec]:
     if config.rollback == "snapshot":
         specs.append(per_request("snapshots", (width, *state), config.state_dtype))
     else:
-        d_dtype = torch.float32 if solve_parts(config) > 1 else torch.bfloat16
+        d_dtype = torch.float32 if has_low_parts(config) else torch.bfloat16
         specs += [
             per_request("ring_d", (heads, history, mixer.value_dim), d_dtype),
             per_request("ring_k", (mixer.key_heads, history + width, mixer.key_dim), dtype),

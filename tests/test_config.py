@@ -69,6 +69,7 @@ def test_a_bad_geometry_is_named(kind, arguments, options, message):
         ({"state_dtype": "float32"}, "state_dtype must be"),
         ({"rollback": "replay"}, "rollback must be"),
         ({"low_parts": "no"}, "low_parts"),
+        ({"low_parts": False, "mixer": GatedDelta(1, 1, 16, 16, double_beta=True)}, "low_parts on"),
         ({"stochastic_rounding": True}, "for 16-bit states"),
         ({"attention": {}}, "attention must be"),
     ],

@@ -35,6 +35,7 @@ UNUSUAL = {
     "gdn-width1": sized(GatedDelta(2, 2, 24, 100), max_width=1),
     "gdn-doubled": sized(GatedDelta(1, 1, 64, 32, 8, double_beta=True), max_width=32),
     "gdn-doubled-fp32": sized(GatedDelta(1, 2, 16, 16, double_beta=True), max_width=16, dtype=FP32),
+    "gdn-no-low-parts": sized(GatedDelta(1, 1, 64, 64), history=8, low_parts=False),
     "mamba-80x256": sized(Mamba2(4, 80, 256, 2), max_width=4, state_dtype=BF16, low_parts=False),
     "mamba-limits": sized(Mamba2(2, 16, 16, 2, 4, (0.2, 0.5)), history=8, dtype=FP32),
     "mamba-stochastic": sized(MAMBA, max_width=4, state_dtype=BF16, stochastic_rounding=True),

@@ -16,6 +16,7 @@ from hybridstate.testing.driver import Driver
 DOUBLED = ("gdn-doubled", "gdn-doubled-fp32")
 #: Of 16-bit states, these hide the least of the arithmetic's own error.
 FP16_STATES = ("gdn-48x80", "kda-short")
+NO_LOW_PARTS = ("gdn-no-low-parts", "kda-256x24", "mamba-80x256")
 
 
 def run(workload, case, steps):
@@ -33,14 +34,12 @@ def test_prompts_chains_and_trees_across_many_wraps(case):
     *COMMON,
     *DOUBLED,
     *FP16_STATES,
+    *NO_LOW_PARTS,
     *accuracy.CONFIGS,
     "kda-bounded",
-    interpret=["gdn-doubled-fp32", "kda-short"],
+    interpret=["gdn-doubled-fp32", "kda-short", "gdn-no-low-parts"],
 )
-def test_repeated_keys_with_beta_at_its_limit(case, request):
-    if case.backend == "triton" and not case.config.low_parts:
-        reason = "a known limit: the bf16 roundings of a window's `d` add up along one key"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_repeated_keys_with_beta_at_its_limit(case):
     run(workloads.repeated_keys, case, 20).finish()
 
 

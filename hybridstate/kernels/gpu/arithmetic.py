@@ -42,7 +42,7 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _high_part(x: tl.tensor) -> tl.tuple:
+def _peel(x: tl.tensor) -> tl.tuple:
     """Float32 `x` rounded to bf16, and what is left of it."""
     if not INTERPRETED and is_cuda():  # two at a time; one at a time takes a far slower unit
         return tl.inline_asm_elementwise(
@@ -68,9 +68,14 @@ def split(x: tl.tensor, PARTS: tl.constexpr) -> Parts:
     else:
         rest, parts = widen(x), ()
         for _ in tl.static_range(2 if x.dtype == tl.float16 and PARTS > 2 else PARTS):
-            part, rest = _high_part(rest)
+            part, rest = _peel(rest)
             parts += (part,)
     return Parts(parts, tl.program_id(0))
+
+
+@triton.jit
+def high_part(parts: Parts) -> Parts:
+    return Parts((parts.terms[0],), parts.end)
 
 
 @triton.jit

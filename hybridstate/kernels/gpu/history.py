@@ -73,7 +73,7 @@ def load_tile(state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.const
 def store_tile(
     state: tl.tensor, lane: tl.tensor, tile: tl.tensor, C: tl.constexpr, FIRST: tl.constexpr = 0
 ) -> None:
-    at, inside = _tile(state, lane, tile.shape[0], FIRST + tl.arange(0, tile.shape[1]), C)
+    at, inside = _tile(state, lane, tile.shape[0], tl.arange(0, tile.shape[1]) + FIRST, C)
     tl.store(at, tile, inside)
 
 

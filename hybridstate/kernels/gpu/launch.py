@@ -15,7 +15,7 @@ from hybridstate.kernels import rounding
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu.overlap import can_overlap, share_processors
 from hybridstate.kernels.gpu.views import NOTHING, View, aligned, view
-from hybridstate.memory import CURSOR_ROWS, prompt_chunk, solve_parts
+from hybridstate.memory import CURSOR_ROWS, has_low_parts, prompt_chunk, solve_parts
 from hybridstate.mixers import GatedDelta, KimiDelta, Mamba2
 
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -49,14 +49,12 @@ class Shape:
     dt_low: float
     dt_high: float
     gate_bound: float
-    # Types, and bf16 parts: for reading the state; for sums of `d`, whose terms can cancel; and
-    # for solving a window.
+    # Types, and bf16 parts: for reading the state, and for sums of `d`, whose terms can cancel.
     dtype: Any
     state_dtype: Any
     d_dtype: Any
     parts: int
     fine_parts: int
-    system_parts: int
     stochastic: bool
     fraction_bits: int
     least_step: float
@@ -115,7 +113,7 @@ def _shape(buffers: Buffers) -> Shape:
     config, mixer, power = buffers.config, buffers._mixer, triton.next_power_of_2
     dt_low, dt_high = mixer.dt_limit if isinstance(mixer, Mamba2) else (0.0, math.inf)
     fraction_bits, least_step = rounding.SPACING.get(config.state_dtype, (0, 0.0))
-    exact = solve_parts(config) > 1
+    exact = has_low_parts(config)
     doubled = isinstance(mixer, GatedDelta) and mixer.double_beta
     # With beta near 2 and equal keys, rounding errors alternate in sign instead of dying out.
     parts = 1 if not exact else 3 if config.dtype == torch.float32 or doubled else 2
@@ -147,7 +145,6 @@ def _shape(buffers: Buffers) -> Shape:
         d_dtype=tl.float32 if exact else tl.bfloat16,
         parts=parts,
         fine_parts=solve_parts(config),
-        system_parts=max(2, solve_parts(config)),
         stochastic=config.stochastic_rounding,
         fraction_bits=fraction_bits,
         least_step=least_step,

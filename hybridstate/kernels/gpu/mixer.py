@@ -1,4 +1,4 @@
-"""What differs between mixers: their gates, and the factors that make `d` and the output.
+"""A layer's inputs, and the factors by which each mixer makes `d` and the output from them.
 
 With raw k and q, `d = write·v − erase·S k` and `out = gain·S q + skip·v`. The factors carry the
 norms, so the ring can keep k exactly as it came.

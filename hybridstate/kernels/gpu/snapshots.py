@@ -13,7 +13,7 @@ from hybridstate.kernels.gpu.history import (
     store_tile,
     tile_lanes,
 )
-from hybridstate.kernels.gpu.launch import Pool, kernel, launch, prepared
+from hybridstate.kernels.gpu.launch import Pool, kernel, launch_often, prepared
 from hybridstate.kernels.gpu.mixer import (
     Inputs,
     key_factors,
@@ -92,4 +92,4 @@ def verify_with_snapshots(
     C, pool, *_ = prepared(buffers)
     grid = (rows.table.shape[0] * C.HV * -(-C.V // TILE.value),)
     arguments = pool, layer, view(rows.table), rows.kinds, inputs, view(out), C
-    launch(buffers, _verify_with_snapshots, grid, *arguments, num_warps=1, overlap=C.overlap)
+    launch_often(buffers, _verify_with_snapshots, grid, *arguments, num_warps=1, overlap=C.overlap)

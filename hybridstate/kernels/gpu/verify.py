@@ -21,12 +21,14 @@ from hybridstate.kernels.gpu.arithmetic import (
     dot,
     finite,
     halves,
+    high_part,
     is_finite,
     narrow,
     ones_where,
     split,
     transposed,
     twice,
+    widen,
 )
 from hybridstate.kernels.gpu.history import (
     Ring,
@@ -171,9 +173,19 @@ def _solve_window(
         tl.trans(from_state),
         transposed(split(from_history, C.fine_parts)),
         tl.trans(tl.where(is_key, write, gates.skip)),
-        transposed(split(solution, C.system_parts)),
+        transposed(split(solution, C.fine_parts)),
         transposed(ones_where(lineage | (line == source))),
     )
+
+
+@triton.jit
+def _absorb_roundings(result: tl.tensor, window: Window, C: tl.constexpr) -> tl.tensor:
+    """Let later tokens see each `d` as the ring rounds it, or errors add up along one key."""
+    column, solution = tl.arange(0, 2 * C.BT)[None, :], high_part(window.solution)
+    for node in tl.static_range(C.width - 1):  # a loop would stop the tiles being copied ahead
+        change = tl.where(column == node, widen(narrow(result, C.d_dtype)) - result, 0.0)
+        result = dot(split(finite(change), 1), solution, result)
+    return result
 
 
 @triton.jit
@@ -193,6 +205,8 @@ def _apply_window(
     TILE: tl.constexpr = z.shape[0]
     z = tl.fma(twice(load_values(v, row, head, lane, TILE, C, ALIGNED)), window.from_values, z)
     result = dot(split(finite(z), 3 if C.parts == 3 else 2), window.solution)
+    if C.delta_rule and C.d_dtype.is_bf16():
+        result = _absorb_roundings(result, window, C)
     spoiled = dot(ones_where(is_finite(z) == 0), window.heirs) > 0
     result = tl.where(spoiled, float("nan"), result)
 

@@ -84,7 +84,7 @@ def substitute(system: tl.tensor, TOKENS: tl.constexpr, C: tl.constexpr) -> tl.t
     elif system.dtype == tl.float64:
         return tl.where(line == source, 1.0, _substitute_tokens(system, TOKENS))
     else:
-        return _substitute_blocks(system, TOKENS, C.system_parts)
+        return _substitute_blocks(system, TOKENS, C.fine_parts)
 
 
 @triton.jit
