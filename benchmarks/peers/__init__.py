@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(os.environ.get("PEERS", Path(__file__).parents[2] / ".peers"))
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+#: The archive of FlashInfer's compiler, which works under one version of Python only.
+CUTE = f"cute-python{PYTHON}"
 VERSIONS = {
     "sglang": "1.0.1",
     "fla-core": "0.6.2",
@@ -23,7 +26,7 @@ VERSIONS = {
 MARKERS = {
     "sglang": "sglang/kernels/numerics.py",
     "fla-core": "fla/__init__.py",
-    "flashinfer-python": "cute.tar.xz",
+    "flashinfer-python": f"{CUTE}.tar.xz",
 }
 
 

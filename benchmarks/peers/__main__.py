@@ -12,7 +12,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from benchmarks.peers import VERSIONS
+from benchmarks.peers import CUTE, PYTHON, VERSIONS
 
 OPS = "sglang/kernels/ops/"
 FILES = {
@@ -92,13 +92,13 @@ def extract(wheel: zipfile.ZipFile, prefixes: tuple[str, ...], folder: Path) -> 
     wheel.extractall(folder, [name for name in names if not OTHER_HARDWARE.search(name)])
 
 
-def pack_cute(wheels: list[zipfile.ZipFile], tree: Path, folder: Path) -> None:
+def pack_cute(wheels: list[zipfile.ZipFile], tree: Path, archive: Path) -> None:
     print("packing FlashInfer's compiler, which takes minutes", flush=True)
     for wheel in wheels:
         needed = [n for n in wheel.namelist() if not ("/iket/" in n and n.endswith(".so"))]
         wheel.extractall(tree, needed)
     xz = "xz --x86 --lzma2=preset=6,dict=128MiB"
-    subprocess.run(["tar", "-C", tree, "-I", xz, "-cf", folder / "cute.tar.xz", "."], check=True)
+    subprocess.run(["tar", "-C", tree, "-I", xz, "-cf", archive, "."], check=True)
 
 
 def build_mamba2(
@@ -131,8 +131,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="the benchmarks look in $PEERS, or in .peers")
     parser.add_argument("--triton-only", action="store_true", help="no FlashInfer: seconds, 2 MB")
     parser.add_argument("--arch", default="90a", help="of the GPU to be timed (default: 90a)")
-    running = f"{sys.version_info.major}.{sys.version_info.minor}"
-    parser.add_argument("--python", default=running, help="version that will run the benchmarks")
+    parser.add_argument("--python", default=PYTHON, help="version that will run the benchmarks")
     args = parser.parse_args()
     folder = args.folder.resolve()
     with tempfile.TemporaryDirectory() as name:
@@ -144,7 +143,9 @@ def main() -> None:
         flashinfer = download("flashinfer-python", scratch, args.python)
         extract(flashinfer, FILES["flashinfer-python"], folder)
         compiler = [download(part, scratch, args.python) for part in CUTE_COMPILER]
-        pack_cute(compiler, scratch / "cute", folder)
+        pack_cute(
+            compiler, scratch / "cute", folder / f"{CUTE.replace(PYTHON, args.python)}.tar.xz"
+        )
         if shutil.which("nvcc"):
             build_mamba2(flashinfer, compiler[-1], scratch / "cuda", folder, args.arch)
         else:
