@@ -1,4 +1,4 @@
-"""Launch configurations, each a pure function of the shapes. Tuned on an H100."""
+"""Launch configurations, each a pure function of the shapes. Tuned on an H100, with Triton 3.6."""
 
 from dataclasses import dataclass
 
