@@ -13,8 +13,13 @@ from typing import Any
 
 FOLDER = Path(os.environ.get("PEERS", Path(__file__).parents[2] / ".peers"))
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-#: The archive of FlashInfer's compiler, which works under one version of Python only.
-CUTE = f"cute-python{PYTHON}"
+
+
+def cute_name(python: str = PYTHON) -> str:
+    """Of the archive of FlashInfer's compiler, which works under one version of Python only."""
+    return f"cute-python{python}"
+
+
 VERSIONS = {
     "sglang": "1.0.1",
     "fla-core": "0.6.2",
@@ -26,7 +31,7 @@ VERSIONS = {
 MARKERS = {
     "sglang": "sglang/kernels/numerics.py",
     "fla-core": "fla/__init__.py",
-    "flashinfer-python": f"{CUTE}.tar.xz",
+    "flashinfer-python": f"{cute_name()}.tar.xz",
 }
 
 

@@ -12,7 +12,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from benchmarks.peers import CUTE, PYTHON, VERSIONS
+from benchmarks.peers import PYTHON, VERSIONS, cute_name
 
 OPS = "sglang/kernels/ops/"
 FILES = {
@@ -143,9 +143,7 @@ def main() -> None:
         flashinfer = download("flashinfer-python", scratch, args.python)
         extract(flashinfer, FILES["flashinfer-python"], folder)
         compiler = [download(part, scratch, args.python) for part in CUTE_COMPILER]
-        pack_cute(
-            compiler, scratch / "cute", folder / f"{CUTE.replace(PYTHON, args.python)}.tar.xz"
-        )
+        pack_cute(compiler, scratch / "cute", folder / f"{cute_name(args.python)}.tar.xz")
         if shutil.which("nvcc"):
             build_mamba2(flashinfer, compiler[-1], scratch / "cuda", folder, args.arch)
         else:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.peers import CUTE, load, require, stand_in
+from benchmarks.peers import cute_name, load, require, stand_in
 from benchmarks.peers.sglang import Verifier, kernels
 from benchmarks.workload import Workload
 
@@ -45,7 +45,7 @@ class Ring(Verifier):
     LENGTH = 32
 
     def __init__(self, work: Workload) -> None:
-        _unpack(CUTE)
+        _unpack(cute_name())
         super().__init__(work)
         from benchmarks.peers.cursors import advance
 
@@ -88,7 +88,7 @@ def _load_mamba2() -> None:
     """Make `flashinfer.mamba` use the kernels that `python -m benchmarks.peers` compiled."""
     names = ("checkpointing_ssu", "replayssm_materialize")
     libraries = [_unpack("mamba2") / f"{name}.so" for name in names]
-    _unpack(CUTE)
+    _unpack(cute_name())
     import tvm_ffi
 
     def unchanged(function: Any) -> Any:

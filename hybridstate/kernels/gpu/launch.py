@@ -49,11 +49,13 @@ class Shape:
     dt_low: float
     dt_high: float
     gate_bound: float
-    # Types, and bf16 parts: for reading the state, and for sums of `d`, whose terms can cancel.
+    # Types, and bf16 parts: for reading the state, for what the outputs are mixed from, and for
+    # sums of `d`, whose terms can cancel.
     dtype: Any
     state_dtype: Any
     d_dtype: Any
     parts: int
+    mix_parts: int
     fine_parts: int
     stochastic: bool
     fraction_bits: int
@@ -144,6 +146,7 @@ def _shape(buffers: Buffers) -> Shape:
         state_dtype=DTYPES[config.state_dtype],
         d_dtype=tl.float32 if exact else tl.bfloat16,
         parts=parts,
+        mix_parts=max(2, parts),
         fine_parts=solve_parts(config),
         stochastic=config.stochastic_rounding,
         fraction_bits=fraction_bits,

@@ -180,7 +180,6 @@ def _scan_chunks(
     CHECKPOINTS: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    MIX_PARTS: tl.constexpr = 3 if C.parts == 3 else 2
     TILES: tl.constexpr = (C.V + T.tile - 1) // T.tile
     head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * T.tile
     row, beyond = find_row(rows, count, table.PROMPTS_BEFORE, tl.program_id(0) // (TILES * C.HV))
@@ -231,8 +230,8 @@ def _scan_chunks(
                 solution = _load_matrix(work, head, SOLUTION, token, exists, C.fine_parts, C)
                 d = dot(split(held, C.parts), solution) + dot(split(d, 3), solution)
             result *= tl.load(_scalars(work, head, FROM_QUERIES, tokens), kept, 0.0)
-            mix = _load_matrix(work, head, MIX, token, exists, MIX_PARTS, C)
-            result = dot(split(d, MIX_PARTS), mix, result)
+            mix = _load_matrix(work, head, MIX, token, exists, C.mix_parts, C)
+            result = dot(split(d, C.mix_parts), mix, result)
 
             if CHECKPOINTS:
                 after = row.position + done

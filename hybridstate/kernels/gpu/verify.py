@@ -204,7 +204,7 @@ def _apply_window(
     """Finish `z` for the state's rows from `lane`, and write their `d` and outputs."""
     TILE: tl.constexpr = z.shape[0]
     z = tl.fma(twice(load_values(v, row, head, lane, TILE, C, ALIGNED)), window.from_values, z)
-    result = dot(split(finite(z), 3 if C.parts == 3 else 2), window.solution)
+    result = dot(split(finite(z), C.mix_parts), window.solution)
     if C.delta_rule and C.d_dtype.is_bf16():
         result = _absorb_roundings(result, window, C)
     spoiled = dot(ones_where(is_finite(z) == 0), window.heirs) > 0
