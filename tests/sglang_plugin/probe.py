@@ -1,0 +1,84 @@
+"""An SGLang plugin for the tests alone: it counts what the engine does, and can spoil a promote."""
+
+import json
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+#: Requests whose ids start with this are retracted every few steps.
+RETRACTED = "retracted"
+SCHEDULER = "sglang.srt.managers.scheduler"
+
+forwards = Counter()
+later_branches = []  # device tensors, since a sync would hide the overlap scheduler's races
+
+
+def count_forward(output, runner, forward_batch, *_, **__):
+    if not runner.is_draft_worker:
+        batch = forward_batch
+        forwards[batch.forward_mode.name, bool(output.can_run_graph), batch.batch_size] += 1
+
+
+def count_branches(target_worker, batch, accept_lens, accept_index, *_, **__):
+    """Node 1 is the root's first child, so a path that goes on by another left the first branch."""
+    if accept_index.numel() and not (accept_lens.is_cuda and capturing()):
+        second_node = accept_index[:, 1] - accept_index[:, 0]
+        later_branches.append(((accept_lens > 1) & (second_node > 1)).sum())
+
+
+def capturing():
+    return torch.cuda.is_current_stream_capturing()
+
+
+def force_retraction(scheduler, batch):
+    """Turn SGLang's own switch on while requests that ask for it are running."""
+    sys.modules[SCHEDULER].TEST_RETRACT = any(r.rid.startswith(RETRACTED) for r in batch.reqs)
+
+
+def save_counts(*_, **__):
+    counts = {
+        "forwards": [[*key, count] for key, count in sorted(forwards.items())],
+        "later_branches": int(sum(later_branches)),
+    }
+    Path(os.environ["PROBE_COUNTS"]).write_text(json.dumps(counts))
+
+
+def spoil_promote(keyword):
+    """Name the node before the right one. The root has none before it, and -1 means no node."""
+    from hybridstate import SlotCacheManager
+
+    promote = SlotCacheManager.promote
+
+    def off_by_one(*arguments, **options):
+        if (nodes := options.get(keyword)) is not None:
+            options[keyword] = torch.where(nodes > 0, nodes - 1, nodes)
+        return promote(*arguments, **options)
+
+    SlotCacheManager.promote = off_by_one
+
+
+def register():
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    runner = "sglang.srt.model_executor.model_runner.ModelRunner"
+    commit = "sglang.srt.speculative.spec_utils.commit_mamba_states_after_verify"
+    HookRegistry.register(f"{runner}.forward", count_forward, HookType.AFTER)
+    for target, hook in {
+        commit: count_branches,
+        f"{SCHEDULER}.Scheduler.update_running_batch": force_retraction,
+        f"{SCHEDULER}.Scheduler.flush_cache": save_counts,
+    }.items():
+        HookRegistry.register(target, hook, HookType.BEFORE)
+    if keyword := os.environ.get("PROBE_FAULT"):
+        spoil_promote(keyword)
+
+
+def install(folder):
+    """Make the entry point visible to a process with `folder` on its path."""
+    info = Path(folder, "hybridstate_probe-0.dist-info")
+    info.mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: hybridstate-probe\nVersion: 0\n")
+    (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nprobe = probe:register\n")
