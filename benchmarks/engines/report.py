@@ -1,0 +1,56 @@
+"""The throughput benchmark's results, as JSON and as a table."""
+
+import importlib.metadata
+import json
+import platform
+import shutil
+import subprocess
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from benchmarks.engines import adapter
+from benchmarks.engines.workload import SIDES
+
+
+def describe_machine(engine: str) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for name in (*adapter(engine).DISTRIBUTIONS, "hybridstate", "torch", "triton", "transformers"):
+        for found in importlib.metadata.distributions(name=name):
+            versions.setdefault(name, found.version)
+    gpu = None
+    if shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--id=0", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        gpu, versions["driver"] = subprocess.check_output(query, text=True).strip().split(", ")
+    date = datetime.now(UTC).isoformat(timespec="seconds")
+    return {"date": date, "engine": engine, "gpu": gpu, "versions": versions}
+
+
+def write(path: Path, report: dict[str, Any]) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(report, indent=1) + "\n")
+    partial.replace(path)
+
+
+def table(cells: list[dict[str, Any]]) -> str:
+    """Tokens per second of each side, then the plugin's over each of the others'."""
+    rows: dict[tuple[bool, int, int], dict[str, float | None]] = {}
+    for cell in cells:
+        row = rows.setdefault((cell["prefix_cache"], cell["width"], cell["batch"]), {})
+        row[cell["side"]] = cell.get("tokens_per_second")
+    others = [side for side in SIDES if side != "plugin"]
+    heads = ["prefix cache", "width", "batch", *SIDES, *(f"plugin / {side}" for side in others)]
+    lines = [heads, ["---"] * len(heads)]
+    for (cache, width, batch), row in sorted(rows.items()):
+        texts = {side: f"{speed:,.0f}" if speed else "failed" for side, speed in row.items()}
+        line = [
+            "on" if cache else "off",
+            str(width),
+            str(batch),
+            *(texts.get(s, "") for s in SIDES),
+        ]
+        for side in others:
+            ours, theirs = row.get("plugin"), row.get(side)
+            line.append(f"{ours / theirs:.2f}×" if ours and theirs else "")
+        lines.append(line)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,93 @@
+"""What is timed, whatever the engine: the model, the requests, and the ways to set an engine up."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+PROMPT_TOKENS, NEW_TOKENS = 32, 384
+#: The simulated number of tokens that a step yields, by the number that it verifies.
+ACCEPTED = {1: 1.0, 4: 3.0, 8: 4.5}
+#: The engine's default, the engine with its own opt-in ring, and the engine with hybridstate.
+SIDES = ("stock", "ring", "plugin")
+ACTIVE = "hybridstate is active"
+
+#: Qwen3.5-9B without its vision tower, so that no processor or tokenizer is needed.
+QWEN35_9B: dict[str, Any] = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "dtype": "bfloat16",
+    "mamba_ssm_dtype": "float32",
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "attn_output_gate": True,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "mtp_num_hidden_layers": 1,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10_000_000,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+        "mrope_interleaved": True,
+    },
+    "tie_word_embeddings": False,
+    "eos_token_id": 1,
+}
+_SHALLOW = {"num_hidden_layers": 4, "vocab_size": 32768}
+_NARROW = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 256}
+_FEW_HEADS = {"num_attention_heads": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+MODELS = {
+    "9B": QWEN35_9B,
+    # Its layers need the same kernels, and many fit on a GPU at once to compile them.
+    "shallow": QWEN35_9B | _SHALLOW,
+    "tiny": QWEN35_9B | _SHALLOW | _NARROW | _FEW_HEADS,
+}
+
+
+def model_config(model: str) -> dict[str, Any]:
+    config = MODELS[model]
+    period = ["linear_attention"] * 3 + ["full_attention"]
+    return config | {"layer_types": period * (config["num_hidden_layers"] // len(period))}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One start of an engine, which then serves each of the batches."""
+
+    side: str
+    width: int
+    prefix_cache: bool
+    batches: tuple[int, ...]
+    model: str = "9B"
+
+    @property
+    def name(self) -> str:
+        cache = "on" if self.prefix_cache else "off"
+        return f"{self.model}-{self.side}-width{self.width}-cache-{cache}"
+
+
+def grid(
+    sides: Sequence[str],
+    widths: Sequence[int],
+    caches: Sequence[bool],
+    batches: Sequence[int],
+    model: str,
+) -> list[Setup]:
+    """Sides that are compared come together, so a run that is cut short still has ratios."""
+    return [
+        Setup(side, width, cache, tuple(batches), model)
+        for cache, width, side in itertools.product(caches, widths, sides)
+        if width > 1 or side != "ring"  # that ring is for drafts
+    ]
