@@ -100,7 +100,30 @@ def pages_per_request(config: "CacheConfig") -> int:
 
 
 def plan_memory(config: "CacheConfig") -> MemoryPlan:
-    specs = (*_state_buffers(config), *_page_buffers(config), *_step_buffers(config))
+    return _plan(config, *_state_buffers(config), *_page_buffers(config), *_step_buffers(config))
+
+
+def plan_slot_memory(config: "CacheConfig", max_groups: int) -> MemoryPlan:
+    """For a cache whose states lie in an engine's pools, which are not part of the plan."""
+    requests, columns = config.max_requests, ROW_FIELDS + config.max_width
+    # One table more than steps: a fold needs one too.
+    tables = (config.max_open_steps + 1, max_groups, requests, columns)
+    return _plan(
+        config,
+        *(spec for spec in _state_buffers(config) if spec.per != "slot"),
+        *(
+            BufferSpec(name, (requests,), torch.int32, "request")
+            for name in ("committed", "earliest", "owed", "arrivals")
+        ),
+        BufferSpec("owners", (requests, max_groups), torch.int32, "request"),
+        BufferSpec("step_rows", tables, torch.int32, "request"),
+        BufferSpec("layer_places", (len(config.layers), 3), torch.int64, "cache"),
+        BufferSpec("seal_places", (max_groups,), torch.int64, "cache"),
+        BufferSpec("faults", (requests + 1,), torch.int32, "cache"),
+    )
+
+
+def _plan(config: "CacheConfig", *specs: BufferSpec) -> MemoryPlan:
     owners = {"slot": config.num_slots, "request": config.max_requests}
     return MemoryPlan(specs, sum(s.bytes // owners[s.per] for s in specs if s.per in owners))
 

@@ -13,7 +13,7 @@ import torch
 from hybridstate.config import CacheConfig
 from hybridstate.errors import CapacityError, ConfigError, StepError
 from hybridstate.kernels.traced import handle_of
-from hybridstate.memory import BufferSpec
+from hybridstate.memory import BufferSpec, MemoryPlan
 from hybridstate.mixers import Mixer
 
 
@@ -47,7 +47,7 @@ class Buffers:
         #: The compiled kernels of its recent launches.
         self._launched: dict[tuple, Any] = {}
         self._tensors: dict[str, torch.Tensor] = {}
-        plan = config.memory()
+        plan = self._plan()
         # Tensors made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             for spec in plan.buffers:
@@ -60,15 +60,22 @@ class Buffers:
                         "size it with config.fit(budget_bytes)"
                     ) from error
                 self._tensors[spec.name] = _checked(spec, tensor, self.device)
-        for name in ("committed", "owed", "faults", "step_rows", "frame_rows"):
-            self[name].zero_()
-        self["checkpoint_slots"].fill_(-1)
+        self._clear()
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._tensors[name]
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def _plan(self) -> MemoryPlan:
+        return self.config.memory()
+
+    def _clear(self) -> None:
+        """Start the cursors and tables. Every other buffer is written before it is read."""
+        for name in ("committed", "owed", "faults", "step_rows", "frame_rows"):
+            self[name].zero_()
+        self["checkpoint_slots"].fill_(-1)
 
     @property
     def _mixer(self) -> Mixer:

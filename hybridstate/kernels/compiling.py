@@ -29,13 +29,19 @@ def warmup(buffers: Buffers) -> None:
     backend.gather_paths(buffers, rows)
     if config.rollback == "snapshot":
         backend.restore_snapshots(buffers, rows)
+    # A read's own tensors have smaller strides than a large pool's, which is another form.
+    memory = torch.zeros(1, dtype=config.dtype, device=buffers.device)
+    backend.fold(buffers, range(1), final, (memory, memory))
+    warm_layer(buffers, rows)
 
+
+def warm_layer(buffers: Buffers, rows: Rows) -> None:
+    """Compile every form of a layer's kernels. `rows` is one row of padding, of every kind."""
+    config, mixer, backend = buffers.config, buffers._mixer, buffers._module
     # Padding writes nothing, so one stretch of memory can stand for every tensor.
     memory = torch.zeros(
         mixer.conv_dim * mixer.conv_width, dtype=config.dtype, device=buffers.device
     )
-    # A read's own tensors have smaller strides than a large pool's, which is another form.
-    backend.fold(buffers, range(1), final, (memory, memory))
     gate = memory[: mixer.value_heads * mixer.decay_dim]
     weights = MixerWeights(memory.view(mixer.conv_dim, -1), gate, gate)
     # The form of verify follows the batch size, in ranges that are wider than these steps.

@@ -197,8 +197,12 @@ def check(buffers: Buffers) -> None:
     raise_faults(buffers, lambda ring, fault: f"ring {ring}")
 
 
-def raise_faults(buffers: Buffers, name: Callable[[int, int], str]) -> None:
-    """`check`, with `name(ring, fault)` to say whose fault it was."""
+def raise_faults(
+    buffers: Buffers,
+    name: Callable[[int, int], str],
+    nameless: str = "a request that is no longer held",
+) -> None:
+    """`check`, with `name(ring, fault)` to say whose fault it was, or `nameless` if no ring's."""
     *per_ring, unnamed = buffers["faults"].tolist()
     if not unnamed:
         return
@@ -206,7 +210,7 @@ def raise_faults(buffers: Buffers, name: Callable[[int, int], str]) -> None:
     found = [(name(ring, fault), fault) for ring, fault in enumerate(per_ring) if fault]
     for _, fault in found:
         unnamed &= ~fault
-    found.append(("a request that is no longer held", unnamed))
+    found.append((nameless, unnamed))
     lines = [
         f"{who}: {text}"
         for who, fault in found

@@ -36,6 +36,7 @@ EXTEND = 4  # final tokens that fit a window
 PROMPT = 8  # more final tokens than that
 LOOK = 16  # no tokens: the request is read or flushed
 SPENT = 32  # a Verify row after its commit
+COPY = 64  # no tokens: an engine's slot, which lacks none, is copied to another
 WINDOWS = PADDING | VERIFY | EXTEND | SPENT
 
 # Shapes.
@@ -57,6 +58,11 @@ MISSING_PROMOTE = 32
 NOT_RUN = 64
 SECOND_RUN = 128
 BAD_ROW = 256
+BAD_LENGTH = 512
+LOST_RING = 1024
+BAD_CHECKPOINT = 2048
+EARLY_FOLD = 4096
+TWO_ROWS = 8192
 
 FAULTS = {
     BAD_COUNT: "its accepted count or leaf was outside its row, or the two disagreed, so it kept "
@@ -70,7 +76,17 @@ FAULTS = {
     MISSING_PROMOTE: "it began a step while its last one was not promoted; promote every step",
     NOT_RUN: "its frame was filled but the layers never ran; replay the graph after begin_step",
     SECOND_RUN: "its step was replayed after it had ended; call begin_step before each replay",
-    BAD_ROW: "a row's slot, ring or width was out of range, so it was treated as padding",
+    BAD_ROW: "a row's slot, ring, width or length was out of range, so it was treated as padding",
+    BAD_LENGTH: "its length is one that its state cannot have, so its row was treated as padding; "
+    "promote every step, with the same counts that the engine adds to its lengths",
+    LOST_RING: "its slot lacks tokens that this ring does not hold, so its row was treated as "
+    "padding; fold a slot before you copy it, keep it, or give its ring to another request",
+    BAD_CHECKPOINT: "its checkpoint named its own slot, one outside the pools, or a node that was "
+    "not accepted, so it kept nothing; name a spare slot and a node on the accepted path",
+    EARLY_FOLD: "its slot was folded between its verify and its promote, so it kept nothing; "
+    "promote first, or promote it with a count of 0",
+    TWO_ROWS: "two rows of one step had this ring or its slot, so both were treated as padding; "
+    "give each request one row, and padding a slot below first_slot",
 }
 
 

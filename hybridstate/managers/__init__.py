@@ -1,9 +1,11 @@
 """Requests, steps, and every check on how they are used."""
 
 from hybridstate.managers.hybrid import HybridCacheManager
+from hybridstate.managers.lanes import SlotStep
 from hybridstate.managers.offload import Offloaded
 from hybridstate.managers.recurrent import RecurrentCacheManager
 from hybridstate.managers.rows import Extend, Verify
+from hybridstate.managers.slots import SlotCacheManager
 from hybridstate.managers.step import Frame, Step
 
 __all__ = [
@@ -12,6 +14,8 @@ __all__ = [
     "HybridCacheManager",
     "Offloaded",
     "RecurrentCacheManager",
+    "SlotCacheManager",
+    "SlotStep",
     "Step",
     "Verify",
 ]

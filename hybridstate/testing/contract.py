@@ -37,6 +37,14 @@ class Measured(NamedTuple):
         return self.error <= self.bound
 
 
+def require_contract(errors: dict[str, Measured]) -> None:
+    for kind, (error, bound) in errors.items():
+        if not error <= bound:
+            raise AssertionError(
+                f"the {kind} breaks the contract: its error is {error:.3e}, above {bound:.3e}"
+            )
+
+
 class Meter:
     """Collects a cache's errors in its states or in its outputs.
 

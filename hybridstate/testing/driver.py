@@ -18,7 +18,7 @@ from hybridstate.managers import (
 from hybridstate.managers.rows import Row
 from hybridstate.mixers import MixerWeights
 from hybridstate.state import RequestState
-from hybridstate.testing.contract import Measured, Meter
+from hybridstate.testing.contract import Measured, Meter, require_contract
 from hybridstate.testing.poison import poison
 from hybridstate.testing.reference import Reference, Tokens
 from hybridstate.testing.samples import random_tokens, random_weights
@@ -158,7 +158,7 @@ class Driver:
         padding = step.num_tokens - sum(row.width for row in rows)
         if padding or not rows:
             drawn.append(self.padding(padding))
-        trial = Trial(step, list(rows), [_pack(layer) for layer in zip(*drawn, strict=True)])
+        trial = Trial(step, list(rows), [pack(layer) for layer in zip(*drawn, strict=True)])
         self._trials.update(dict.fromkeys((row.request for row in rows), trial))
         return trial
 
@@ -293,11 +293,7 @@ class Driver:
 
     def finish(self) -> None:
         """Check every request, and hold all that was seen to the numerical contract."""
-        for kind, (error, bound) in self.measure().items():
-            if not error <= bound:
-                raise AssertionError(
-                    f"the {kind} breaks the contract: its error is {error:.3e}, above {bound:.3e}"
-                )
+        require_contract(self.measure())
 
     def _drop(self, request: Hashable) -> None:
         if request in self._trials:
@@ -313,6 +309,6 @@ def cut(tokens: Tokens, span: slice | Tensor) -> Tokens:
     return x[span], a[span], None if b is None else b[span]
 
 
-def _pack(rows: Sequence[Tokens]) -> Tokens:
+def pack(rows: Sequence[Tokens]) -> Tokens:
     x, a, b = zip(*rows, strict=True)
     return torch.cat(x), torch.cat(a), None if b[0] is None else torch.cat(b)

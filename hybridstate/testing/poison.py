@@ -2,8 +2,10 @@
 
 import torch
 
+from hybridstate.kernels import Buffers
 from hybridstate.managers import RecurrentCacheManager
 
+Tensor = torch.Tensor
 WORKSPACE = ("convolved", "prompt_matrices", "prompt_scalars")
 RINGS = ("conv_ring", "ring_d", "ring_k", "ring_g", "snapshots")
 
@@ -14,37 +16,42 @@ def poison(cache: RecurrentCacheManager, value: float = torch.nan) -> None:
     if config.mixer is None:
         return
 
-    def on_device(flags: list[bool]) -> torch.Tensor:
+    def on_device(flags: list[bool]) -> Tensor:
         return torch.tensor(flags, device=cache.device)
 
-    def fill(name: str, dead: torch.Tensor) -> None:
-        if name in buffers:
-            buffer = buffers[name]
-            buffer.masked_fill_(dead.view(*dead.shape, *[1] * (buffer.ndim - dead.ndim)), value)
-
-    for name in WORKSPACE:
-        if name in buffers:
-            buffers[name].fill_(value)
     free = on_device([slot in cache._pool.slots for slot in range(config.num_slots)])
-    fill("ssm", free[None])
-    fill("conv", free[None])
+    for name in ("ssm", "conv"):
+        _fill(buffers, name, free[None], value)
+    unused = on_device([ring not in requests.ids for ring in range(config.max_requests)])
+    poison_rings(buffers, unused, on_device((requests.status == 0).tolist()), value)
 
-    rings = range(config.max_requests)
-    unused = on_device([ring not in requests.ids for ring in rings])
+
+def poison_rings(buffers: Buffers, unused: Tensor, idle: Tensor, value: float) -> None:
+    """Put `value` in the workspace, in `unused` rings, and in the dead entries of `idle` ones."""
+    for name in WORKSPACE:
+        buffers[name].fill_(value)
     for name in RINGS:
-        fill(name, unused[None])
+        _fill(buffers, name, unused[None], value)
     # A request in mid-step has entries past its cursor that are still needed.
-    idle = on_device((requests.status == 0).tolist()) & (buffers["owed"] == 0)
-    end = buffers["committed"].long()
+    idle, end = idle & (buffers["owed"] == 0), buffers["committed"].long()
 
-    def dead_entries(start: torch.Tensor, length: int) -> torch.Tensor:
-        age = (torch.arange(length, device=cache.device) - start[..., None]) % length
+    def dead_entries(start: Tensor, length: int) -> Tensor:
+        age = (torch.arange(length, device=buffers.device) - start[..., None]) % length
         return (age >= (end - start)[..., None]) & idle[:, None]
 
-    taps = config.mixer.conv_width - 1
-    fill("conv_ring", dead_entries(end - taps, buffers["conv_ring"].shape[2])[None])
-    fill("snapshots", idle[None])
+    earliest = buffers["earliest"].long() if "earliest" in buffers else end
+    first_input = earliest - (buffers._mixer.conv_width - 1)
+    _fill(
+        buffers, "conv_ring", dead_entries(first_input, buffers["conv_ring"].shape[2])[None], value
+    )
+    _fill(buffers, "snapshots", idle[None], value)
     if "folded" in buffers:
         start = buffers["folded"].flatten(2).amin(2).long()
         for name in ("ring_d", "ring_k", "ring_g"):
-            fill(name, dead_entries(start, buffers[name].shape[3])[:, :, None])
+            _fill(buffers, name, dead_entries(start, buffers[name].shape[3])[:, :, None], value)
+
+
+def _fill(buffers: Buffers, name: str, dead: Tensor, value: float) -> None:
+    if name in buffers:
+        buffer = buffers[name]
+        buffer.masked_fill_(dead.view(*dead.shape, *[1] * (buffer.ndim - dead.ndim)), value)

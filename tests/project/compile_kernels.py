@@ -13,7 +13,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hybridstate import Attention, CacheConfig, GatedDelta, HybridCacheManager, KimiDelta, Mamba2
+from hybridstate import (
+    Attention,
+    CacheConfig,
+    GatedDelta,
+    HybridCacheManager,
+    KimiDelta,
+    Mamba2,
+    SlotCacheManager,
+)
+from hybridstate.kernels import Buffers
 
 
 def make_config(mixer, size, dtype="bfloat16", width=8):
@@ -52,6 +61,9 @@ def compile_all(target, config):
     ):
         for rollback in ("ring", "snapshot"):
             HybridCacheManager(replace(config, rollback=rollback), "cpu").warmup(heads=8)
+        on_slots, pools = SlotCacheManager(config, "cpu"), Buffers(config, "cpu")
+        on_slots.bind(pools["conv"], pools["ssm"])
+        on_slots.warmup()
     return shared
 
 

@@ -3,6 +3,8 @@
 from hybridstate.kernels.gpu.convolution import convolve
 from hybridstate.kernels.gpu.cursors import accept, begin, set_parents, start_run
 from hybridstate.kernels.gpu.prefill import prefill
+from hybridstate.kernels.gpu.slot_begin import begin_slots
+from hybridstate.kernels.gpu.slot_commit import accept_slots, look_at_slots, write_slots
 from hybridstate.kernels.gpu.states import (
     adopt,
     checkpoint,
@@ -14,15 +16,19 @@ from hybridstate.kernels.gpu.verify import verify
 
 __all__ = [
     "accept",
+    "accept_slots",
     "adopt",
     "begin",
+    "begin_slots",
     "checkpoint",
     "convolve",
     "fold",
     "gather_paths",
+    "look_at_slots",
     "prefill",
     "restore_snapshots",
     "set_parents",
     "start_run",
     "verify",
+    "write_slots",
 ]

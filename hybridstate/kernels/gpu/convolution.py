@@ -64,6 +64,14 @@ def ring_inputs(
 
 
 @triton.jit
+def window_inputs(
+    window: tl.tensor, channel: tl.tensor, tap: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """Pointers into the window that a slot keeps beside its state. Tap 0 is the oldest input."""
+    return window + channel * C.channel_stride + tap * C.tap_stride
+
+
+@triton.jit
 def _input(
     conv_ring: View,
     layer: tl.tensor,
@@ -244,11 +252,8 @@ def _convolve_prompts(
             for index in range(C.taps * (slot >= 0)):
                 source = position - row.position - C.taps + index
                 kept = _input(ring, layer, row, operands.x, source, channel, C, ALIGNED)
-                tl.store(
-                    block(pool.conv, layer, slot, C.dtype, False) + channel * C.taps + index,
-                    kept,
-                    inside,
-                )
+                window = block(pool.conv, layer, slot, C.dtype, False)
+                tl.store(window_inputs(window, channel, index, C), kept, inside)
         if chunk == 0:  # only this chunk reads the ring, so only it may overwrite the ring
             tl.debug_barrier()
             for last in range(tl.maximum(row.width - C.taps, 0), row.width):

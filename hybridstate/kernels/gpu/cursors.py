@@ -30,7 +30,7 @@ def _cursors(cursors: tl.tuple, ring: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _flag(cursors: tl.tuple, ring: tl.tensor, faults: tl.tensor) -> None:
+def flag(cursors: tl.tuple, ring: tl.tensor, faults: tl.tensor) -> None:
     tl.atomic_or(start(cursors[2], tl.int32) + ring, faults, faults != 0, sem="relaxed")
     tl.atomic_or(start(cursors[3], tl.int32) + 0 * ring, faults, faults != 0, sem="relaxed")
 
@@ -57,10 +57,10 @@ def _begin(
         due = table.OWES_RUN + tl.where(kind == table.VERIFY, table.OWES_PROMOTE, 0)
         tl.store(owed, due * replayed, stepping)
         fault = tl.where(debt & table.OWES_RUN != 0, table.NOT_RUN, table.MISSING_PROMOTE)
-        _flag(cursors, ring, tl.where(stepping & (debt != 0), fault, 0))
+        flag(cursors, ring, tl.where(stepping & (debt != 0), fault, 0))
         heir = tl.load(at + table.HEIR, kind == table.LOOK, -1)
         lost = tl.load(start(cursors[2], tl.int32) + ring, heir >= 0, 0) & table.NOT_RUN
-        _flag(cursors, heir, tl.where((heir >= 0) & (debt == table.OWES_RUN), table.NOT_RUN, lost))
+        flag(cursors, heir, tl.where((heir >= 0) & (debt == table.OWES_RUN), table.NOT_RUN, lost))
     tl.debug_barrier()
     tl.store(row_fields(staged, count), tl.load(start(cursors[3], tl.int32), volatile=True))
 
@@ -89,7 +89,7 @@ def _start_run(cursors: tl.tuple, rows: View, count: tl.int32) -> None:
     awaited = tl.where(kind == table.VERIFY, table.OWES_PROMOTE, table.OWES_RUN)
     current = (debt & awaited != 0) & (tl.load(committed, live) == end) & (kind != table.SPENT)
     stale = live & (current == 0)
-    _flag(cursors, ring, tl.where(stale, table.SECOND_RUN, 0))
+    flag(cursors, ring, tl.where(stale, table.SECOND_RUN, 0))
     tl.store(at + table.KIND, table.PADDING, stale & (kind != table.SPENT))
     tl.store(owed, debt & table.OWES_PROMOTE, current)
 
@@ -116,13 +116,36 @@ def _set_parents(
         inherited = tl.load(at + table.ANCESTORS + parent, exists & valid & (parent >= 0), 0)
         tl.store(at + table.ANCESTORS + node, inherited | 1 << node, exists)
     tl.store(at + table.SHAPE, tl.where(sound, table.TREE, table.NOT_A_TREE), live)
-    _flag(cursors, ring, tl.where(sound, 0, table.BAD_TREE))
+    flag(cursors, ring, tl.where(sound, 0, table.BAD_TREE))
 
 
 def set_parents(buffers: Buffers, rows: Rows, parents: torch.Tensor, by_row: bool) -> None:
     _launch_on_rows(
         buffers, _set_parents, rows, view(parents, torch.int64), parents.shape[1], int(by_row)
     )
+
+
+@triton.jit
+def accepted_path(
+    fields: tl.tensor, counts: View, leaves: View, slots: View, entry: tl.tensor, listed: tl.tensor
+) -> tl.tuple:
+    """The nodes that a row's `entry` keeps, one bit each, and the faults in that entry."""
+    has_counts, has_leaves = counts.address != ABSENT, leaves.address != ABSENT
+    accepted = load_index(counts, entry, 0, listed)
+    leaf = tl.where(has_leaves, load_index(leaves, entry, 0, listed), accepted - 1)
+    shape = tl.load(fields + table.SHAPE)
+    in_range = listed & (leaf >= -1) & (leaf < tl.load(fields + table.WIDTH))
+    keeps = in_range & (leaf >= 0) & (shape != table.NOT_A_TREE)
+    node = tl.where(keeps, leaf, 0).to(tl.int32)
+    path = tl.where(keeps, ancestors(fields, node, keeps), 0)
+
+    disagree = (
+        has_counts & has_leaves & (accepted != count_bits(path)) & (shape != table.NOT_A_TREE)
+    )
+    faults = tl.where((in_range == 0) | disagree, table.BAD_COUNT, 0)
+    faults |= tl.where((shape == table.TREE) & (has_leaves == 0), table.TREE_BY_COUNTS, 0)
+    misplaced = load_index(slots, entry, 0, listed) != tl.load(fields + table.SLOT)
+    return path, faults | tl.where((slots.address != ABSENT) & misplaced, table.WRONG_SLOT, 0)
 
 
 @kernel
@@ -143,25 +166,11 @@ def _accept(
         first_row < 0, tl.load(at + table.VERIFIES_BEFORE, live, 0), numbers - first_row
     )
     listed = live & (entry >= 0) & (entry < given)
-    has_counts, has_leaves = counts.address != ABSENT, leaves.address != ABSENT
-    accepted = load_index(counts, entry, 0, listed)
-    leaf = tl.where(has_leaves, load_index(leaves, entry, 0, listed), accepted - 1)
-    shape = tl.load(at + table.SHAPE, live, table.CHAIN)
-    in_range = listed & (leaf >= -1) & (leaf < tl.load(at + table.WIDTH, live, 0))
-    keeps = in_range & (leaf >= 0) & (shape != table.NOT_A_TREE)
-    node = tl.where(keeps, leaf, 0).to(tl.int32)
-    path = tl.where(keeps, ancestors(tl.where(live, at, start(rows, tl.int32)), node, keeps), 0)
-
-    disagree = (
-        has_counts & has_leaves & (accepted != count_bits(path)) & (shape != table.NOT_A_TREE)
-    )
-    faults = tl.where((in_range == 0) | disagree, table.BAD_COUNT, 0)
-    faults |= tl.where((shape == table.TREE) & (has_leaves == 0), table.TREE_BY_COUNTS, 0)
+    fields = tl.where(live, at, start(rows, tl.int32))
+    path, faults = accepted_path(fields, counts, leaves, slots, entry, listed)
     faults |= tl.where(tl.load(owed, live, 0) & table.OWES_RUN != 0, table.NOT_RUN, 0)
-    misplaced = load_index(slots, entry, 0, listed) != tl.load(at + table.SLOT, live, 0)
-    faults |= tl.where((slots.address != ABSENT) & misplaced, table.WRONG_SLOT, 0)
     faults = tl.where(live, faults, tl.where(spent, table.SECOND_PROMOTE, 0))
-    _flag(cursors, ring, faults)
+    flag(cursors, ring, faults)
 
     path = tl.where(faults == 0, path, 0)
     tl.store(committed, tl.load(at + table.POSITION, live) + count_bits(path), live)

@@ -15,7 +15,13 @@ from hybridstate.kernels import rounding
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu.overlap import can_overlap, share_processors
 from hybridstate.kernels.gpu.views import NOTHING, View, aligned, view
-from hybridstate.memory import CURSOR_ROWS, has_low_parts, prompt_chunk, solve_parts
+from hybridstate.memory import (
+    CURSOR_ROWS,
+    checkpoint_marks,
+    has_low_parts,
+    prompt_chunk,
+    solve_parts,
+)
 from hybridstate.mixers import GatedDelta, KimiDelta, Mamba2
 
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -24,7 +30,7 @@ REMEMBERED_LAUNCHES = 4096
 
 @dataclass(frozen=True)
 class Shape:
-    """All that a kernel is compiled for. It follows from the config, never from a step."""
+    """All that a kernel is compiled for. It follows from config and pools, never from a step."""
 
     H: int
     HV: int
@@ -32,6 +38,8 @@ class Shape:
     V: int
     conv_dim: int
     taps: int  # earlier inputs that the convolution reads
+    channel_stride: int  # these two are strides in a slot's window
+    tap_stride: int
     width: int
     history: int
     chunk: int
@@ -99,15 +107,15 @@ def prepared(buffers: Buffers) -> Prepared:
     if buffers._prepared is None:
         config, faults = buffers.config, buffers["faults"]
         pool = Pool(*(view(buffers[name]) if name in buffers else NOTHING for name in Pool._fields))
-        slots = buffers["checkpoint_slots"]
-        sizes = 16 * (config.checkpoint_interval or 0), 16 * slots.shape[1]
+        slots = view(buffers["checkpoint_slots"]) if "checkpoint_slots" in buffers else NOTHING
+        sizes = 16 * (config.checkpoint_interval or 0), 16 * checkpoint_marks(config)
         cursors = view(buffers["committed"]), view(buffers["owed"]), view(faults), view(faults[-1:])
         on_gpu = buffers.device.type == "cuda"
         processors = (
             torch.cuda.get_device_properties(buffers.device).multi_processor_count if on_gpu else 1
         )
         shape: Any = _shape(buffers) if config.mixer is not None else None
-        buffers._prepared = Prepared(shape, pool, Marks(view(slots), *sizes), cursors, processors)
+        buffers._prepared = Prepared(shape, pool, Marks(slots, *sizes), cursors, processors)
     return buffers._prepared
 
 
@@ -127,6 +135,8 @@ def _shape(buffers: Buffers) -> Shape:
         V=mixer.value_dim,
         conv_dim=mixer.conv_dim,
         taps=mixer.conv_width - 1,
+        channel_stride=buffers["conv"].stride(2),
+        tap_stride=buffers["conv"].stride(3),
         width=config.max_width,
         history=int(config.history),
         chunk=prompt_chunk(config),

@@ -7,7 +7,7 @@ import triton.language as tl
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu.arithmetic import count_bits, top_bit
-from hybridstate.kernels.gpu.convolution import ring_inputs
+from hybridstate.kernels.gpu.convolution import ring_inputs, window_inputs
 from hybridstate.kernels.gpu.history import (
     fold_tile,
     head_ring,
@@ -47,10 +47,10 @@ def _launch(
 
 
 @triton.jit
-def _move_window(
+def move_window(
     pool: Pool,
     layer: tl.tensor,
-    row: Row,
+    ring: tl.tensor,
     position: tl.tensor,
     window: tl.tensor,
     share: tl.tensor,
@@ -63,8 +63,8 @@ def _move_window(
     for base in range(share * 256, C.conv_dim, shares * 256):
         channel = base + tl.arange(0, 256)[None, :]
         inside = (tap < C.taps) & (channel < C.conv_dim)
-        in_ring = ring_inputs(pool.conv_ring, layer, row.ring, position, tap - C.taps, channel, C)
-        in_window = window + channel * C.taps + tap
+        in_ring = ring_inputs(pool.conv_ring, layer, ring, position, tap - C.taps, channel, C)
+        in_window = window_inputs(window, channel, tap, C)
         tl.store(
             in_ring if TO_RING else in_window,
             tl.load(in_window if TO_RING else in_ring, inside),
@@ -73,13 +73,13 @@ def _move_window(
 
 
 @triton.jit
-def _copy_state(source: tl.tensor, target: tl.tensor, C: tl.constexpr) -> None:
+def copy_state(source: tl.tensor, target: tl.tensor, C: tl.constexpr) -> None:
     for lane in range(0, C.V, TILE):
         store_tile(target, lane, load_tile(source, lane, TILE, C), C)
 
 
 @triton.jit
-def _write_state(
+def write_state(
     pool: Pool,
     layer: tl.tensor,
     row: Row,
@@ -91,7 +91,7 @@ def _write_state(
     """Write a head's state at `position` to `target`, which may be where it is stored."""
     stored = head_state(pool.ssm, layer, row.slot, head, C)
     if C.snapshots:
-        _copy_state(stored, target, C)
+        copy_state(stored, target, C)
     else:
         ring = head_ring(pool, layer, row.ring, head, C)
         folded = load_folded(ring, 0)
@@ -119,18 +119,9 @@ def _fold(
     row, head = _place(rows, shares)
     if row.kind & kinds != 0:
         slot = tl.where(in_place != 0, row.slot, tl.program_id(0) // shares)
-        _write_state(pool, layer, row, head, row.position, head_state(ssm, layer, slot, head, C), C)
-        _move_window(
-            pool,
-            layer,
-            row,
-            row.position,
-            block(conv, layer, slot, C.dtype, False),
-            head,
-            shares,
-            False,
-            C,
-        )
+        write_state(pool, layer, row, head, row.position, head_state(ssm, layer, slot, head, C), C)
+        window = block(conv, layer, slot, C.dtype, False)
+        move_window(pool, layer, row.ring, row.position, window, head, shares, False, C)
         if not C.snapshots:
             if in_place != 0:
                 store_folded(head_ring(pool, layer, row.ring, head, C), 0, C.V, row.position, C)
@@ -152,7 +143,7 @@ def _adopt(
     row, head = _place(rows, shares)
     if row.kind & kinds != 0:
         end, window = row.position + row.width, block(pool.conv, layer, row.slot, C.dtype, False)
-        _move_window(pool, layer, row, end, window, head, shares, True, C)
+        move_window(pool, layer, row.ring, end, window, head, shares, True, C)
         if not C.snapshots:
             store_folded(head_ring(pool, layer, row.ring, head, C), 0, C.V, end, C)
 
@@ -195,11 +186,11 @@ def _write_checkpoints(
             if C.snapshots and position < end:
                 node = _node_on_path(row, position - row.position)
                 snapshot = head_state(pool.snapshots, layer, row.ring, node * C.HV + head, C)
-                _copy_state(snapshot, target, C)
+                copy_state(snapshot, target, C)
             else:
-                _write_state(pool, layer, row, head, position, target, C)
+                write_state(pool, layer, row, head, position, target, C)
             window = block(pool.conv, layer, slot, C.dtype, False)
-            _move_window(pool, layer, row, position, window, head, C.HV, False, C)
+            move_window(pool, layer, row.ring, position, window, head, C.HV, False, C)
 
 
 @kernel
@@ -238,7 +229,7 @@ def _restore_snapshots(
     leaf = top_bit(tl.load(row.fields + table.PATH))
     if (row.kind == table.SPENT) & (leaf >= 0):
         snapshot = head_state(pool.snapshots, layer, row.ring, leaf * C.HV + head, C)
-        _copy_state(snapshot, head_state(pool.ssm, layer, row.slot, head, C), C)
+        copy_state(snapshot, head_state(pool.ssm, layer, row.slot, head, C), C)
 
 
 def restore_snapshots(buffers: Buffers, rows: Rows) -> None:

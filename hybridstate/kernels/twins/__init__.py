@@ -3,6 +3,8 @@
 from hybridstate.kernels.twins.convolution import convolve
 from hybridstate.kernels.twins.cursors import accept, begin, set_parents, start_run
 from hybridstate.kernels.twins.recurrence import prefill, verify
+from hybridstate.kernels.twins.slot_begin import begin_slots
+from hybridstate.kernels.twins.slot_commit import accept_slots, look_at_slots, write_slots
 from hybridstate.kernels.twins.states import (
     adopt,
     checkpoint,
@@ -13,15 +15,19 @@ from hybridstate.kernels.twins.states import (
 
 __all__ = [
     "accept",
+    "accept_slots",
     "adopt",
     "begin",
+    "begin_slots",
     "checkpoint",
     "convolve",
     "fold",
     "gather_paths",
+    "look_at_slots",
     "prefill",
     "restore_snapshots",
     "set_parents",
     "start_run",
     "verify",
+    "write_slots",
 ]

@@ -27,13 +27,19 @@ class _Cursors(NamedTuple):
 
 
 @contextmanager
-def _editing(buffers: Buffers, rows: Rows) -> Iterator[_Cursors]:
-    tensors = rows.table, buffers["committed"], buffers["owed"], buffers["faults"]
+def as_arrays(*tensors: Tensor) -> Iterator[list[np.ndarray]]:
+    """Arrays whose changes reach these tensors, on any device."""
     hosts = [tensor.cpu() for tensor in tensors]
-    yield _Cursors(*(host.numpy() for host in hosts))
+    yield [host.numpy() for host in hosts]
     for tensor, host in zip(tensors, hosts, strict=True):
         if host is not tensor:
             tensor.copy_(host)
+
+
+@contextmanager
+def _editing(buffers: Buffers, rows: Rows) -> Iterator[_Cursors]:
+    with as_arrays(rows.table, buffers["committed"], buffers["owed"], buffers["faults"]) as arrays:
+        yield _Cursors(*arrays)
 
 
 def begin(buffers: Buffers, staged: Tensor, rows: Rows, replayed: bool) -> None:
@@ -76,15 +82,20 @@ def set_parents(buffers: Buffers, rows: Rows, parents: Tensor, by_row: bool) -> 
     with _editing(buffers, rows) as cursors:
         for row in rows_of(rows, table.VERIFY):
             line = lines[row.number if by_row else row.fields[table.VERIFIES_BEFORE]]
-            masks: list[int] = []
-            for node, parent in enumerate(line[: row.width]):
-                if not min(node - 1, 0) <= parent < node:
-                    break
-                masks.append(1 << node | (masks[parent] if node else 0))
-            fields, sound = cursors.table[row.number], len(masks) == row.width
-            fields.view(np.uint32)[table.ANCESTORS :][: len(masks)] = masks
-            fields[table.SHAPE] = table.TREE if sound else table.NOT_A_TREE
-            cursors.flag(row.ring, 0 if sound else table.BAD_TREE)
+            cursors.flag(row.ring, write_tree(cursors.table[row.number], line))
+
+
+def write_tree(fields: np.ndarray, parents: list[int]) -> int:
+    """Put a tree's shape and ancestors in a row's fields. Returns the fault, if it is no tree."""
+    masks: list[int] = []
+    for node, parent in enumerate(parents[: fields[table.WIDTH]]):
+        if not min(node - 1, 0) <= parent < node:
+            break
+        masks.append(1 << node | (masks[parent] if node else 0))
+    sound = len(masks) == fields[table.WIDTH]
+    fields.view(np.uint32)[table.ANCESTORS :][: len(masks)] = masks
+    fields[table.SHAPE] = table.TREE if sound else table.NOT_A_TREE
+    return 0 if sound else table.BAD_TREE
 
 
 def accept(buffers: Buffers, rows: Rows, accepted: Accepted) -> None:
@@ -101,7 +112,7 @@ def accept(buffers: Buffers, rows: Rows, accepted: Accepted) -> None:
                 entry = row.number - accepted.first_row
             # A row without an entry gets a value that is never valid.
             count, leaf, slot = (None if each is None else each.get(entry, -2) for each in given)
-            path, faults = _judge(row, count, leaf)
+            path, faults = accepted_path(row, count, leaf)
             faults |= table.WRONG_SLOT * (slot not in (None, row.slot))
             faults |= table.NOT_RUN * bool(cursors.owed[row.ring] & table.OWES_RUN)
             cursors.flag(row.ring, faults)
@@ -112,7 +123,7 @@ def accept(buffers: Buffers, rows: Rows, accepted: Accepted) -> None:
             cursors.owed[row.ring] = 0
 
 
-def _judge(row: Row, count: int | None, leaf: int | None) -> tuple[int, int]:
+def accepted_path(row: Row, count: int | None, leaf: int | None) -> tuple[int, int]:
     """The nodes that a count or a leaf keeps, one bit each, and the faults in them."""
     faults = table.TREE_BY_COUNTS * (leaf is None and row.shape == table.TREE)
     last = (count or 0) - 1 if leaf is None else leaf

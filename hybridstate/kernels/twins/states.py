@@ -143,15 +143,18 @@ def restore_snapshots(buffers: Buffers, rows: Rows) -> None:
             buffers["ssm"][:, row.slot] = buffers["snapshots"][:, row.ring, row.path()[-1]]
 
 
+def write_state(buffers: Buffers, layer: int, row: Row, position: int, slot: int) -> None:
+    """Put the row's state and window at `position` in `slot`, which may be its own."""
+    state = state_at(buffers, layer, row, position)
+    buffers["ssm"][layer, slot] = round_state(buffers, layer, state, position)
+    buffers["conv"][layer, slot] = load_inputs(buffers, layer, row, position).T
+
+
 def checkpoint(buffers: Buffers, rows: Rows) -> None:
     for row in rows_of(rows, rows.kinds):
         for kept, slot in checkpoints(buffers, rows, row):
-            position = row.position + kept
             for layer in range(len(buffers.config.layers)):
-                if "snapshots" in buffers and kept < row.kept:
-                    state = buffers["snapshots"][layer, row.ring, row.path()[kept - 1]]
-                else:
-                    state = state_at(buffers, layer, row, position)
-                    state = round_state(buffers, layer, state, position)
-                buffers["ssm"][layer, slot] = state
-                buffers["conv"][layer, slot] = load_inputs(buffers, layer, row, position).T
+                write_state(buffers, layer, row, row.position + kept, slot)
+                if "snapshots" in buffers and kept < row.kept:  # the stored state is past it
+                    node = row.path()[kept - 1]
+                    buffers["ssm"][layer, slot] = buffers["snapshots"][layer, row.ring, node]

@@ -1,0 +1,130 @@
+"""SGLang's geometry as a config, and the manager that adopts its pools."""
+
+import logging
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_exec, get_schedule, max_speculative_num_draft_tokens
+
+from hybridstate.config import MAX_WIDTH, CacheConfig
+from hybridstate.errors import ConfigError
+from hybridstate.integrations.plugins import is_on
+from hybridstate.integrations.sglang import support
+from hybridstate.integrations.sglang.support import refusal
+from hybridstate.managers import SlotCacheManager, SlotStep
+from hybridstate.mixers import GatedDelta, KimiDelta, Mamba2, Mixer
+
+Tensor = torch.Tensor
+logger = logging.getLogger(__name__)
+logger.setLevel(logging.INFO)  # its one line is the proof that the plugin runs, at any --log-level
+
+
+def cache_config(configurator: Any, max_running: int) -> CacheConfig:
+    """The config for this rank, from SGLang's `KVCacheConfigurator`."""
+    params, dtype = configurator.mambaish_config.mamba2_cache_params, configurator.model_dtype
+    if params.dtype.conv != dtype:
+        raise refusal(
+            f"the model runs in {dtype}, but SGLang keeps its windows in {params.dtype.conv}",
+            f"set SGLANG_MAMBA_CONV_DTYPE={str(dtype).removeprefix('torch.')}",
+        )
+    width = max_speculative_num_draft_tokens() or 1
+    if width > MAX_WIDTH:
+        raise refusal(
+            f"a draft may have {MAX_WIDTH} tokens, not {width}",
+            "lower --speculative-num-draft-tokens",
+        )
+    rings = max_running + 1  # a ring for each row of SGLang's request table, whose first is padding
+    prompt_tokens = _most_prompt_tokens(configurator) if is_on(support.PROMPTS) else 0
+    rounds_at_random = get_exec().mamba.enable_mamba_cache_stochastic_rounding
+    try:
+        return CacheConfig(
+            _mixer(support.architecture(configurator.model_config), params.shape),
+            params.layers,
+            max_requests=rings,
+            max_width=width,
+            dtype=dtype,
+            state_dtype=params.dtype.temporal,
+            max_step_tokens=rings * width + prompt_tokens,
+            max_open_steps=1,
+            stochastic_rounding=rounds_at_random,
+        )
+    except ConfigError as error:
+        raise refusal(str(error), "serve another model") from error
+
+
+def _most_prompt_tokens(configurator: Any) -> int:
+    schedule = get_schedule()
+    if (schedule.chunked_prefill_size or 0) > 0:
+        return schedule.chunked_prefill_size
+    return schedule.max_prefill_tokens + configurator.model_config.context_len
+
+
+def _mixer(architecture: str, shape: Any) -> Mixer:
+    """The shapes of SGLang's pools are already those of one tensor-parallel rank."""
+    heads, value_dim, key_dim = shape.temporal
+    if architecture in support.KDA:
+        return KimiDelta(heads, key_dim, value_dim, shape.conv_kernel)
+    key_heads = (shape.conv[0][0] - heads * value_dim) // (2 * key_dim)
+    if architecture in support.MAMBA2:
+        return Mamba2(heads, value_dim, key_dim, key_heads, shape.conv_kernel)
+    return GatedDelta(key_heads, heads, key_dim, value_dim, shape.conv_kernel)
+
+
+class SGLangCacheManager(SlotCacheManager):
+    """Reads SGLang's batches. A request's ring is its row in SGLang's request table."""
+
+    def __init__(self, config: CacheConfig, state_pool: Any) -> None:
+        [conv], ssm = state_pool.mamba_cache.conv, state_pool.mamba_cache.temporal
+        super().__init__(config, ssm.device, first_slot=1)
+        self.bind(conv.mT if isinstance(config.mixer, KimiDelta) else conv, ssm)
+        self.runs_prompts = is_on(support.PROMPTS)
+        plan = self.plan(config)
+        logger.info(
+            f"hybridstate is active: {len(config.layers)} layers of {config.mixer}, drafts of up "
+            f"to {config.max_width}, {config.max_requests} rings, {plan.total_bytes:,} bytes; "
+            f"prompts run in {'hybridstate' if self.runs_prompts else 'SGLang'}"
+        )
+
+    def serves(self, batch: Any) -> bool:
+        """Whether a `ForwardBatch` runs through our kernels, and not through SGLang's own."""
+        mode = batch.forward_mode
+        return self.runs_prompts or mode.is_decode() or mode.is_target_verify()
+
+    def begin_batch(self, batch: Any, metadata: Any, num_tokens: int) -> SlotStep:
+        """`begin_step` for a `ForwardBatch`, and the `ForwardMetadata` that SGLang made of it."""
+        rows = metadata.mamba_cache_indices, batch.req_pool_indices
+        if batch.forward_mode.is_target_verify():
+            return self.begin_step(
+                *rows,
+                batch.seq_lens,
+                batch.spec_info.draft_token_num,
+                num_tokens=num_tokens,
+                first_children=metadata.retrieve_next_token,
+                next_siblings=metadata.retrieve_next_sibling,
+            )
+        # Outside a verify, seq_lens counts the batch's own tokens too.
+        if batch.forward_mode.is_decode():
+            lengths, width, offsets = batch.seq_lens - 1, 1, None
+        else:
+            lengths, width = batch.extend_prefix_lens, max(batch.extend_seq_lens_cpu)
+            offsets = metadata.query_start_loc
+        positions = _tracked_positions(batch)
+        return self.begin_step(
+            *rows,
+            lengths,
+            width,
+            offsets=offsets,
+            num_tokens=num_tokens,
+            final=True,
+            checkpoint_slots=None if positions is None else metadata.mamba_track_indices,
+            checkpoint_positions=positions,
+        )
+
+
+def _tracked_positions(batch: Any) -> Tensor | None:
+    """The length at which the radix cache wants each row's state, or 0 where it wants none."""
+    if batch.mamba_track_mask is None:
+        return None
+    if batch.forward_mode.is_decode():
+        return batch.seq_lens * batch.mamba_track_mask
+    return (batch.extend_prefix_lens + batch.mamba_track_aligned_lens()) * batch.mamba_track_mask
