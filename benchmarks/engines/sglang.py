@@ -1,5 +1,6 @@
 """SGLang 1.0.1 without FlashInfer, DeepGEMM or flash attention. None of its source is edited."""
 
+import importlib.util
 import os
 import time
 from collections.abc import Callable
@@ -51,9 +52,18 @@ def gibibytes(setup: Setup) -> float:
     return fixed + slot * state_slots(setup)
 
 
+def skip_other_models(*families: str) -> dict[str, str]:
+    """A variable that saves a start the ten seconds of importing every model that SGLang has."""
+    spec = importlib.util.find_spec("sglang")
+    files = Path(spec.origin).parent.glob("srt/models/*.py") if spec and spec.origin else ()
+    others = [file.stem for file in files if not file.stem.startswith(families)]
+    return {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(others)}
+
+
 def environment(setup: Setup) -> dict[str, str]:
     return {
         **({"SGLANG_SIMULATE_ACC_LEN": str(ACCEPTED[setup.width])} if setup.width > 1 else {}),
+        **skip_other_models("qwen3_5"),
         "SGLANG_MAMBA_CONV_DTYPE": "bfloat16",
         "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
         "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",

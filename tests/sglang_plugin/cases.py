@@ -7,6 +7,8 @@ TRACK = 64
 CHUNK = 2 * TRACK
 GRAPHS = [2, 8]  # batches of any other size are padded
 RUNNING = 8
+#: The last line of an engine's log.
+EXIT = "The engine's exit status:"
 OPTIONS = {
     "skip_tokenizer_init": True,
     "host": "127.0.0.1",
@@ -20,6 +22,7 @@ OPTIONS = {
     "linear_attn_backend": "triton",
     "linear_attn_prefill_backend": "triton",
     "linear_attn_decode_backend": "triton",
+    "disable_flashinfer_autotune": True,
     "disable_prefill_cuda_graph": True,
     "cuda_graph_bs_decode": GRAPHS,
     "chunked_prefill_size": CHUNK,

@@ -75,6 +75,7 @@ CONFIGS = {
         "mamba_head_dim": 64,
         "ssm_state_size": 128,
         "n_groups": 2,
+        "mamba_n_groups": 2,  # SGLang reads both names
         "conv_kernel": 4,
         "chunk_size": 64,
     },

@@ -1,6 +1,6 @@
 """Run engines side by side. Each leaves CASE.log and CASE.json in a folder, as it goes.
 
-python tests/sglang_plugin/fleet.py FOLDER CASE ...
+PYTHONPATH=. python tests/sglang_plugin/fleet.py FOLDER CASE ...
 
 HYBRIDSTATE_TEST_DTYPE, _SECONDS and _JOBS set every model's dtype, each engine's time limit, and
 how many run at once.
@@ -19,14 +19,14 @@ from pathlib import Path
 
 import checkpoints
 import probe
-from cases import CASES
+from cases import CASES, EXIT
+
+from benchmarks.engines.sglang import skip_other_models
 
 HERE = Path(__file__).parent
 DTYPE = os.environ.get("HYBRIDSTATE_TEST_DTYPE")
 SECONDS = float(os.environ.get("HYBRIDSTATE_TEST_SECONDS", 900))
 JOBS = int(os.environ.get("HYBRIDSTATE_TEST_JOBS", len(CASES)))
-#: The last line of a log.
-EXIT = "The engine's exit status:"
 
 
 def dtype_of(name):
@@ -65,6 +65,7 @@ class Fleet:
         path = [str(HERE), str(self.scratch), *filter(None, [os.environ.get("PYTHONPATH")])]
         return inherited | {
             **({"HYBRIDSTATE": "1"} | case.environment if case.plugin else {}),
+            **skip_other_models(*checkpoints.CONFIGS),
             "PYTHONPATH": os.pathsep.join(path),
             "PYTHONUNBUFFERED": "1",
             "PROBE_COUNTS": str(self.scratch / f"{name}.counts"),

@@ -1,5 +1,6 @@
 """An SGLang plugin for the tests alone: it counts what the engine does, and can spoil a promote."""
 
+import importlib.util
 import json
 import os
 import sys
@@ -72,6 +73,9 @@ def register():
         f"{SCHEDULER}.Scheduler.flush_cache": save_counts,
     }.items():
         HookRegistry.register(target, hook, HookType.BEFORE)
+    if not importlib.util.find_spec("cutlass"):  # Kimi's MLP imports it, only to choose a product
+        choice = "sglang.srt.layers.dual_gemm.DualGemm._select_mode"
+        HookRegistry.register(choice, lambda *_: None, HookType.REPLACE)
     if keyword := os.environ.get("PROBE_FAULT"):
         spoil_promote(keyword)
 

@@ -16,8 +16,7 @@ from pathlib import Path
 
 import checkpoints
 import torch
-from cases import CASES, GRAPHS, REFUSED, SERVING, TRACK, stock_for
-from fleet import EXIT
+from cases import CASES, EXIT, GRAPHS, REFUSED, SERVING, TRACK, stock_for
 
 ACTIVE = "hybridstate is active"
 #: We may be this many times further from transformers than stock SGLang's worst token.

@@ -75,7 +75,7 @@ class SGLangCacheManager(SlotCacheManager):
 
     def __init__(self, config: CacheConfig, state_pool: Any) -> None:
         [conv], ssm = state_pool.mamba_cache.conv, state_pool.mamba_cache.temporal
-        super().__init__(config, ssm.device, first_slot=1)
+        super().__init__(config, ssm.device, backend="triton", first_slot=1)
         self.bind(conv.mT if isinstance(config.mixer, KimiDelta) else conv, ssm)
         self.runs_prompts = is_on(support.PROMPTS)
         plan = self.plan(config)
