@@ -5,8 +5,9 @@ import pytest
 import torch
 from catalogue import HAS_TRITON, ON_GPU, Case
 
-from hybridstate import Attention, HybridCacheManager
+from hybridstate import Attention, HybridCacheManager, SlotCacheManager, StepError, Verify
 from hybridstate.testing import workloads
+from hybridstate.testing.slot_driver import SlotDriver
 
 pytestmark = pytest.mark.skipif(ON_GPU or not HAS_TRITON, reason="on a GPU, use compute-sanitizer")
 
@@ -51,6 +52,21 @@ def test_warming_up_and_serving_stay_inside_their_tensors(name, strays):
     cache.warmup()
     assert not strays
     workloads.typical(cache, 3, requests=1, prompt=35).finish()
+    assert not strays
+
+
+def test_an_engines_slots_are_served_inside_their_tensors(strays):
+    config = Case("gdn", "triton").config
+    driver = SlotDriver(SlotCacheManager(config, "cpu", backend="triton"))
+    driver.add("a", "b")
+    rows = [Verify("a", 3, [-1, 0, 0]), None, Verify("b", 1)]
+    driver.promote(driver.step(rows, as_links=True), [2, 0, 0], nodes={"a": 0})
+    wild = driver.tensor([-(2**31), 2**31 - 1])
+    driver.cache.fold(wild)
+    with pytest.raises(StepError, match="out of range"):
+        driver.cache.check()
+    trial = driver.begin(rows[::2], rings=wild, lengths=wild, offsets=wild[[0, 1, 0]])
+    driver.run(trial, refused="ab")
     assert not strays
 
 

@@ -17,6 +17,7 @@ MODULES = [
     "hybridstate",
     "hybridstate.distributed",
     "hybridstate.integrations.layouts",
+    "hybridstate.integrations.sglang",
     "hybridstate.integrations.transformers",
     "hybridstate.kernels",
     "hybridstate.parallel",
@@ -24,7 +25,7 @@ MODULES = [
     "hybridstate.testing",
 ]
 #: Only the library makes these, so their constructors may change.
-HANDED_OUT = {"Frame", "Offloaded", "Request", "Rows", "Step"}
+HANDED_OUT = {"Frame", "Offloaded", "Request", "Rows", "SlotStep", "Step"}
 #: Members that the package shares between its own modules.
 INTERNAL = {
     "Mixer": {"channel_decay", "decay_dim", "delta_rule", "sections"},

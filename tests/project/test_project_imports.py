@@ -24,6 +24,7 @@ LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}
 #: Packages that may be missing, and the only places that import them.
 CONFINED = {
     "triton": ("kernels/gpu/", "kernels/paged/attention.py"),
+    "sglang": ("integrations/sglang/",),
     **dict.fromkeys(["transformers", "safetensors", "tqdm"], ("integrations/transformers/",)),
 }
 WITHOUT = "import runpy, sys; sys.modules.update(dict.fromkeys(sys.argv.pop(1).split())); "
@@ -65,7 +66,18 @@ def test_the_packages_imported_are_those_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = project["dependencies"] + project["optional-dependencies"]["transformers"]
     imported = {name[0] for _, name in imports()} - sys.stdlib_module_names - {"hybridstate"}
+    imported.remove("sglang")  # it loads its plugin, and is no dependency of ours
     assert imported == {re.match(r"\w+", requirement)[0] for requirement in declared}
+
+
+def test_the_package_loads_its_names_when_they_are_used():
+    program = (
+        "import sys, hybridstate; assert 'torch' not in sys.modules; "
+        "hybridstate.parallel.head_range, hybridstate.kernels.begin; "
+        "assert set(hybridstate.__all__) <= set(dir(hybridstate)); "
+        "from hybridstate import *; assert not hasattr(hybridstate, 'Missing')"
+    )
+    run(sys.executable, "-c", program)
 
 
 def test_the_core_runs_without_triton_and_the_extras():
