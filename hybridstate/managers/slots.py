@@ -239,8 +239,9 @@ class SlotCacheManager:
             ("accepted_leaf_positions", accepted_leaf_positions, 0),
             ("state_indices", state_indices, contexts),
         ):
-            is_sliced = isinstance(values, Tensor) and values.ndim
-            given[name] = values[start : start + total - contexts] if is_sliced else values
+            given[name] = values
+            if isinstance(values, Tensor) and values.ndim:
+                given[name] = values[start : start + total - contexts]
         if num_accepted_tokens is None and accepted_leaf_positions is None:
             raise StepError("give num_accepted_tokens or accepted_leaf_positions")
         check_indices(self._buffers, (total - contexts,), **given)

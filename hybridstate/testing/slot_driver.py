@@ -123,7 +123,7 @@ class SlotDriver:
         widths = [row.width if row else min(width, self.config.max_width) for row in rows]
         offsets, finals = [0, *accumulate(widths)], [isinstance(row, Extend) for row in rows]
         arguments: dict[str, Any] = {
-            "slots": self.slots([request and request.slots for request in held]),
+            "slots": self.slots([request.slots if request else None for request in held]),
             "rings": self.tensor([request.ring if request else 0 for request in held]),
             "lengths": self.tensor([request.moment.length if request else 1 for request in held]),
             "width": width,
@@ -256,7 +256,9 @@ class SlotDriver:
         """What lies past a row's width, and in rows that are no draft, is no tree."""
         parents, children, siblings = torch.full((3, len(rows), width), -1)
         for number, row in enumerate(rows):
-            for node in reversed(range(1, row.width)) if isinstance(row, Verify) else ():
+            if not isinstance(row, Verify):
+                continue
+            for node in reversed(range(1, row.width)):
                 parents[number, node] = parent = parents_of(row)[node]
                 siblings[number, node] = children[number, parent]
                 children[number, parent] = node

@@ -6,9 +6,11 @@ manager goes wrong.
 """
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from hybridstate.errors import ConfigError
 from hybridstate.managers import Extend, SlotCacheManager, Verify
+from hybridstate.managers.rows import Row
 from hybridstate.testing.scenarios import TREE, refused
 from hybridstate.testing.slot_driver import Kept, SlotDriver
 from hybridstate.testing.slot_schedule import Schedule
@@ -70,7 +72,7 @@ def a_length_may_fall_inside_the_last_step(make: MakeCache) -> None:
 
 def checkpoints_hold_exactly_their_tokens(make: MakeCache) -> None:
     driver = _start(make, *"abcd")
-    rows = [Extend("a", 37), Extend("b", 2), Verify("c", 4, TREE), Verify("d", 4)]
+    rows: list[Row] = [Extend("a", 37), Extend("b", 2), Verify("c", 4, TREE), Verify("d", 4)]
     marks: dict[Hashable, int] = {"a": 36, "b": 4, "d": 6}
     trial = driver.run(driver.begin(rows, checkpoints=marks, as_links=True))
     unreached = driver.pools.read(trial.marks["d"][1])
@@ -196,7 +198,7 @@ def bad_rows_touch_nothing(make: MakeCache) -> None:
         driver.run(driver.begin(rows, **changes), refused=names)
         _reports(driver, cause)
 
-    unlinked = {
+    unlinked: dict[str, Any] = {
         "first_children": tensor([[-1, -1], [1, -1]]),
         "next_siblings": tensor([[-1] * 2] * 2),
     }

@@ -30,7 +30,7 @@ def _cursors(cursors: tl.tuple, ring: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def flag(cursors: tl.tuple, ring: tl.tensor, faults: tl.tensor) -> None:
+def _flag(cursors: tl.tuple, ring: tl.tensor, faults: tl.tensor) -> None:
     tl.atomic_or(start(cursors[2], tl.int32) + ring, faults, faults != 0, sem="relaxed")
     tl.atomic_or(start(cursors[3], tl.int32) + 0 * ring, faults, faults != 0, sem="relaxed")
 
@@ -57,10 +57,10 @@ def _begin(
         due = table.OWES_RUN + tl.where(kind == table.VERIFY, table.OWES_PROMOTE, 0)
         tl.store(owed, due * replayed, stepping)
         fault = tl.where(debt & table.OWES_RUN != 0, table.NOT_RUN, table.MISSING_PROMOTE)
-        flag(cursors, ring, tl.where(stepping & (debt != 0), fault, 0))
+        _flag(cursors, ring, tl.where(stepping & (debt != 0), fault, 0))
         heir = tl.load(at + table.HEIR, kind == table.LOOK, -1)
         lost = tl.load(start(cursors[2], tl.int32) + ring, heir >= 0, 0) & table.NOT_RUN
-        flag(cursors, heir, tl.where((heir >= 0) & (debt == table.OWES_RUN), table.NOT_RUN, lost))
+        _flag(cursors, heir, tl.where((heir >= 0) & (debt == table.OWES_RUN), table.NOT_RUN, lost))
     tl.debug_barrier()
     tl.store(row_fields(staged, count), tl.load(start(cursors[3], tl.int32), volatile=True))
 
@@ -89,7 +89,7 @@ def _start_run(cursors: tl.tuple, rows: View, count: tl.int32) -> None:
     awaited = tl.where(kind == table.VERIFY, table.OWES_PROMOTE, table.OWES_RUN)
     current = (debt & awaited != 0) & (tl.load(committed, live) == end) & (kind != table.SPENT)
     stale = live & (current == 0)
-    flag(cursors, ring, tl.where(stale, table.SECOND_RUN, 0))
+    _flag(cursors, ring, tl.where(stale, table.SECOND_RUN, 0))
     tl.store(at + table.KIND, table.PADDING, stale & (kind != table.SPENT))
     tl.store(owed, debt & table.OWES_PROMOTE, current)
 
@@ -116,7 +116,7 @@ def _set_parents(
         inherited = tl.load(at + table.ANCESTORS + parent, exists & valid & (parent >= 0), 0)
         tl.store(at + table.ANCESTORS + node, inherited | 1 << node, exists)
     tl.store(at + table.SHAPE, tl.where(sound, table.TREE, table.NOT_A_TREE), live)
-    flag(cursors, ring, tl.where(sound, 0, table.BAD_TREE))
+    _flag(cursors, ring, tl.where(sound, 0, table.BAD_TREE))
 
 
 def set_parents(buffers: Buffers, rows: Rows, parents: torch.Tensor, by_row: bool) -> None:
@@ -170,7 +170,7 @@ def _accept(
     path, faults = accepted_path(fields, counts, leaves, slots, entry, listed)
     faults |= tl.where(tl.load(owed, live, 0) & table.OWES_RUN != 0, table.NOT_RUN, 0)
     faults = tl.where(live, faults, tl.where(spent, table.SECOND_PROMOTE, 0))
-    flag(cursors, ring, faults)
+    _flag(cursors, ring, faults)
 
     path = tl.where(faults == 0, path, 0)
     tl.store(committed, tl.load(at + table.POSITION, live) + count_bits(path), live)

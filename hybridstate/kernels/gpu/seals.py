@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from hybridstate.kernels import slots as engine
-from hybridstate.kernels.gpu.cursors import flag
 from hybridstate.kernels.gpu.launch import Pool, Shape, prepared
 from hybridstate.kernels.gpu.views import ABSENT, View, load_index, number, start, view
 from hybridstate.kernels.slots import SlotBuffers
@@ -18,7 +17,6 @@ from hybridstate.kernels.slots import SlotBuffers
 class Books(NamedTuple):
     """A cache's cursors and its record of the pools. The sizes are sent as a view's numbers are."""
 
-    cursors: Any
     committed: View
     earliest: View
     owed: View
@@ -26,6 +24,7 @@ class Books(NamedTuple):
     owners: View
     layer_places: View
     seal_places: View
+    faults: View
     alarm: View
     num_groups: Any
     num_rings: Any
@@ -35,12 +34,12 @@ class Books(NamedTuple):
 
 def slot_arguments(buffers: SlotBuffers) -> tuple[Shape, Pool, Books]:
     """What every kernel on an engine's slots takes. The pools are those of the first layer."""
-    C, pool, _, cursors, _ = prepared(buffers.by_layer[0])
+    C, pool, *_ = prepared(buffers.by_layer[0])
     if buffers.books is None:
         views = [view(buffers[name]) for name in Books._fields if name in buffers]
         rings = buffers.config.max_requests
         sizes = buffers.num_groups, rings, buffers.first_slot, buffers.num_slots
-        buffers.books = Books(cursors, *views, view(buffers.alarm), *(16 * size for size in sizes))
+        buffers.books = Books._make([*views, view(buffers.alarm), *(16 * size for size in sizes)])
     return C, pool, buffers.books
 
 
@@ -143,6 +142,7 @@ def are_tied(books: Books, slots: tl.tensor, seals: tl.tensor, ring: tl.tensor) 
 def report(books: Books, ring: tl.tensor, faults: tl.tensor) -> None:
     """Record faults for `check`, under the ring's number if it is one."""
     if faults != 0:
-        rings = number(books.num_rings)
-        flag(books.cursors, tl.where((ring >= 0) & (ring < rings), ring, rings), faults)
+        flags, rings = start(books.faults, tl.int32), number(books.num_rings)
+        tl.atomic_or(flags + ring, faults, (ring >= 0) & (ring < rings), sem="relaxed")
+        tl.atomic_or(flags + rings, faults, sem="relaxed")
         tl.store(start(books.alarm, tl.int32), 1)
