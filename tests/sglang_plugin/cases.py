@@ -30,8 +30,8 @@ OPTIONS = {
     # Each pool has a stated size, so it does not matter what other engines take meanwhile.
     "context_length": 1024,
     "max_running_requests": RUNNING,
-    "max_total_tokens": 8192,
-    "max_mamba_cache_size": 96,
+    "max_total_tokens": 16384,
+    "max_mamba_cache_size": 160,
     "mem_fraction_static": 0.95,
 }
 

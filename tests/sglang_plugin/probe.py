@@ -8,13 +8,21 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from cases import TRACK
 
 #: Requests whose ids start with this are retracted every few steps.
 RETRACTED = "retracted"
 SCHEDULER = "sglang.srt.managers.scheduler"
+#: Libraries that the packed SGLang lacks, and what must say no for it to start without them. These
+#: choose a faster product for Kimi's MLP, and rehearse sampling for DFlash, which is greedy here.
+OPTIONAL = {
+    "cutlass": "sglang.srt.layers.dual_gemm.DualGemm._select_mode",
+    "flashinfer": "sglang.srt.speculative.dflash_utils.is_dflash_sampling_verify_available",
+}
 
 forwards = Counter()
-later_branches = []  # device tensors, since a sync would hide the overlap scheduler's races
+# These hold device tensors, since a sync would hide the overlap scheduler's races.
+later_branches, inner_checkpoints = [], []
 
 
 def count_forward(output, runner, forward_batch, *_, **__):
@@ -23,15 +31,13 @@ def count_forward(output, runner, forward_batch, *_, **__):
         forwards[batch.forward_mode.name, bool(output.can_run_graph), batch.batch_size] += 1
 
 
-def count_branches(target_worker, batch, accept_lens, accept_index, *_, **__):
-    """Node 1 is the root's first child, so a path that goes on by another left the first branch."""
-    if accept_index.numel() and not (accept_lens.is_cuda and capturing()):
+def count_paths(target_worker, batch, accept_lens, accept_index, *_, **__):
+    if accept_index.numel():
+        # Node 1 is the root's first child, so a path that goes on by another left the first branch.
         second_node = accept_index[:, 1] - accept_index[:, 0]
         later_branches.append(((accept_lens > 1) & (second_node > 1)).sum())
-
-
-def capturing():
-    return torch.cuda.is_current_stream_capturing()
+        to_checkpoint = TRACK - batch.seq_lens % TRACK
+        inner_checkpoints.append(((to_checkpoint > 1) & (to_checkpoint <= accept_lens)).sum())
 
 
 def force_retraction(scheduler, batch):
@@ -43,6 +49,7 @@ def save_counts(*_, **__):
     counts = {
         "forwards": [[*key, count] for key, count in sorted(forwards.items())],
         "later_branches": int(sum(later_branches)),
+        "inner_checkpoints": int(sum(inner_checkpoints)),
     }
     Path(os.environ["PROBE_COUNTS"]).write_text(json.dumps(counts))
 
@@ -68,14 +75,14 @@ def register():
     commit = "sglang.srt.speculative.spec_utils.commit_mamba_states_after_verify"
     HookRegistry.register(f"{runner}.forward", count_forward, HookType.AFTER)
     for target, hook in {
-        commit: count_branches,
+        commit: count_paths,
         f"{SCHEDULER}.Scheduler.update_running_batch": force_retraction,
         f"{SCHEDULER}.Scheduler.flush_cache": save_counts,
     }.items():
         HookRegistry.register(target, hook, HookType.BEFORE)
-    if not importlib.util.find_spec("cutlass"):  # Kimi's MLP imports it, only to choose a product
-        choice = "sglang.srt.layers.dual_gemm.DualGemm._select_mode"
-        HookRegistry.register(choice, lambda *_: None, HookType.REPLACE)
+    for library, target in OPTIONAL.items():
+        if not importlib.util.find_spec(library):
+            HookRegistry.register(target, lambda *_: None, HookType.REPLACE)
     if keyword := os.environ.get("PROBE_FAULT"):
         spoil_promote(keyword)
 

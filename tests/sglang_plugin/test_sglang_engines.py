@@ -9,6 +9,7 @@ import importlib.util
 import os
 
 import pytest
+import torch
 
 pytest.importorskip("transformers")
 
@@ -31,6 +32,9 @@ def fleet(request, tmp_path_factory):
     selected = [item for item in request.session.items if item.path == request.path]
     names = dict.fromkeys(n for item in selected for n in engines_for(item.callspec.params["case"]))
     folder = os.environ.get("HYBRIDSTATE_TEST_RESULTS") or tmp_path_factory.mktemp("results")
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(1)  # with every core busy, more would only wait for each other
     with contextlib.closing(Fleet(names, folder, tmp_path_factory.mktemp("scratch"))) as fleet:
         yield fleet
 

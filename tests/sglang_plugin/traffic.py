@@ -17,8 +17,9 @@ from probe import RETRACTED
 ALPHABET = 8
 #: Prompts that end before, on and after a tracked state; the last takes three chunks.
 LENGTHS = (1, 3, TRACK + 6, CHUNK, 2 * CHUNK + TRACK + 5)
-#: Prompts that decoding takes across a tracked state, from different distances.
-BEFORE_TRACKING = (38, 43, 47, 50, 53, 57, 60)
+#: Prompts that decoding takes across a tracked state, from different distances. There are
+#: many, since that state is inside an accepted draft only now and then.
+BEFORE_TRACKING = (38, 45, 52, *range(57, 63), *range(57, 63), *range(57, 63), *range(57, 63))
 
 
 class Traffic:

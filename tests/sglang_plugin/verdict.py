@@ -16,7 +16,7 @@ from pathlib import Path
 
 import checkpoints
 import torch
-from cases import CASES, EXIT, GRAPHS, REFUSED, SERVING, TRACK, stock_for
+from cases import CASES, EXIT, GRAPHS, NO_BUFFER, REFUSED, SERVING, TRACK, stock_for
 
 ACTIVE = "hybridstate is active"
 #: We may be this many times further from transformers than stock SGLang's worst token.
@@ -143,9 +143,13 @@ def check_coverage(folder, name):
     """The engine did what the traffic was meant to make it do."""
     run = read(folder, name)
     run.assert_complete()
-    for kind in ("prompt_hit", "decode_hit"):  # a first turn's prompt is shorter than TRACK
-        misses = {n: r["cached"] for n, r in run.kind(kind).items() if r["cached"] < TRACK}
-        assert not misses, f"the radix cache gave too few tokens: {misses}"
+    hits = run.kind("decode_hit")  # a first turn's prompt is shorter than TRACK
+    if run.case.options.get("enable_mixed_chunk"):  # a mixed step keeps no decoded state
+        hits = {name: answer for name, answer in hits.items() if name.endswith("/logprobs")}
+    if run.case.options != NO_BUFFER:  # which keeps only the last state of each request
+        hits |= run.kind("prompt_hit")
+    misses = {name: answer["cached"] for name, answer in hits.items() if answer["cached"] < TRACK}
+    assert not misses, f"the radix cache gave too few tokens: {misses}"
     assert sum(r["retractions"] for r in run.kind("retracted").values()) >= 2, "no retraction"
     for answer in run.kind("aborted").values():
         assert answer["finish"] == "abort"
@@ -155,6 +159,8 @@ def check_coverage(folder, name):
         assert any(mode == "MIXED" for mode, *_ in forwards), f"no mixed step: {forwards}"
     if run.case.speculates:
         assert sum(count > 0 for count in run.accepted) >= 3, f"acceptance {run.accepted}"
+    if run.case.speculates and not run.case.draft:  # DFlash commits where the probe does not look
+        assert run.result["inner_checkpoints"] >= 3, "few states were kept from inside a draft"
     if run.case.branches:
         assert run.result["later_branches"] >= 10, "few paths left the first branch"
     padded = [size for _, graph, size, _ in forwards if graph and size not in GRAPHS]
