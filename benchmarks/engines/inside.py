@@ -36,7 +36,8 @@ def unpack(archive: Path, site: Path) -> None:
 def declare_entry_points(site: Path, pyproject: Path = ROOT / "pyproject.toml") -> None:
     """Write the part of an installation by which an engine discovers plugins."""
     project = tomllib.loads(pyproject.read_text())["project"]
-    name, version = project["name"], project["version"]
+    # Under the project's own name, an older installation could hide it.
+    name, version = f"{project['name']}_checkout", project["version"]
     info = site / f"{name}-{version}.dist-info"
     info.mkdir(exist_ok=True)
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")

@@ -15,7 +15,8 @@ from benchmarks.engines.workload import SIDES
 
 def describe_machine(engine: str) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
-    for name in (*adapter(engine).DISTRIBUTIONS, "hybridstate", "torch", "triton", "transformers"):
+    ours = ("hybridstate", "hybridstate_checkout")
+    for name in (*adapter(engine).DISTRIBUTIONS, *ours, "torch", "triton", "transformers"):
         for found in importlib.metadata.distributions(name=name):
             versions.setdefault(name, found.version)
     gpu = None

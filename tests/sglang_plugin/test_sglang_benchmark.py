@@ -102,5 +102,5 @@ def test_the_wrapper_shows_the_archive_and_the_entry_points(tmp_path, monkeypatc
         '[project]\nname = "some"\nversion = "1"\nentry-points."a.b" = {name = "c.d:e"}'
     )
     inside.declare_entry_points(Path(site), pyproject)
-    (found,) = importlib.metadata.distributions(name="some", path=[site])
+    (found,) = importlib.metadata.distributions(name="some_checkout", path=[site])
     assert [(p.group, p.name, p.value) for p in found.entry_points] == [("a.b", "name", "c.d:e")]

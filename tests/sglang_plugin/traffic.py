@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from cases import CASES, CHUNK, OPTIONS, TRACK
+from cases import CASES, CHUNK, NO_BUFFER, OPTIONS, TRACK
 from probe import RETRACTED
 
 ALPHABET = 8
@@ -25,9 +25,12 @@ BEFORE_TRACKING = (38, 45, 52, *range(57, 63), *range(57, 63), *range(57, 63), *
 class Traffic:
     """Requests with logprobs, or without: SGLang takes other paths then, and mixes chunks."""
 
-    def __init__(self, engine, logprobs, records):
+    def __init__(self, engine, case, logprobs, records):
         self.engine, self.logprobs, self.records = engine, logprobs, records
         self.chance = random.Random(logprobs)
+        # An error is plainest just after the kept state. A drafter's cache wants one token more,
+        # and no_buffer keeps a request's last state alone.
+        self.shared = None if case.options == NO_BUFFER else TRACK + 1
 
     def text(self, length):
         return [self.chance.randrange(ALPHABET) for _ in range(length)]
@@ -78,7 +81,7 @@ class Traffic:
 
         async def converse(i, length):
             history = await self.ask(f"turn-{i}", self.text(length), TRACK + 6 - length)
-            await self.ask(f"decode_hit-{i}", [*history, ALPHABET], 12)
+            await self.ask(f"decode_hit-{i}", [*history[: self.shared], ALPHABET], 12)
 
         await asyncio.gather(*map(converse, range(len(BEFORE_TRACKING)), BEFORE_TRACKING))
 
@@ -119,7 +122,7 @@ def main(name, checkpoints, file, port):
     engine = sglang.Engine(**options, dtype=dtype, nccl_port=port)
     save("start")
     for logprobs in (True, False):
-        traffic = Traffic(engine, logprobs, result["requests"])
+        traffic = Traffic(engine, case, logprobs, result["requests"])
         for wave in ("prompts_and_their_prefixes", "conversations", "retractions", "aborts"):
             engine.loop.run_until_complete(getattr(traffic, wave)())
             save(f"{wave}, logprobs={logprobs}")
