@@ -32,7 +32,7 @@ def free_gibibytes() -> float:
 
 def free_ports() -> Iterator[int]:
     """Distinct, and below the ports that the system hands out unasked."""
-    for port in random.sample(range(20000, 30000), 1000):
+    for port in random.SystemRandom().sample(range(20000, 30000), 1000):
         try:
             socket.create_server(("127.0.0.1", port)).close()
         except OSError:

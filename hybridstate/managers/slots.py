@@ -83,8 +83,12 @@ class SlotCacheManager:
         tables = buffers["step_rows"][:, : buffers.num_groups]
         self._lanes = [Lane(fields, 1 + lane * rings) for lane, fields in enumerate(tables)]
 
-    def warmup(self) -> None:
-        """Compile every kernel now, so that no step has to. It touches no slot and no ring."""
+    def warmup(self, *, layers: bool = True) -> None:
+        """Compile every kernel now, so that no step has to. It touches no slot and no ring.
+
+        `layers=False` leaves out those of `forward`, which take longest. It suits an engine that
+        runs its model before it serves, but commits and folds nothing then.
+        """
         self._refuse_capture("warmup")
         self._require_pools()
         if self.backend != "triton":
@@ -95,7 +99,9 @@ class SlotCacheManager:
         self._kernels.begin_slots(buffers, tables, batch)
         self._commit(tables, Verdicts(padding[0], None), trees=True, checkpoints=True)
         self._kernels.look_at_slots(buffers, tables, padding, padding, None)
-        warm_layer(buffers.by_layer[0], Rows(tables.fields[0], 1, table.WINDOWS | table.PROMPT, 1))
+        if layers:
+            rows = Rows(tables.fields[0], 1, table.WINDOWS | table.PROMPT, 1)
+            warm_layer(buffers.by_layer[0], rows)
 
     def begin_step(
         self,

@@ -56,6 +56,7 @@ NGRAM = {
 }
 DFLASH = {"speculative_algorithm": "DFLASH", "speculative_num_draft_tokens": 4}
 NO_BUFFER = {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
+PROMPT_GRAPHS = {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [TRACK, CHUNK]}
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Case:
     plugin: bool = True
     #: A fault that `probe.py` puts into every promote.
     fault: str = ""
+    #: What starts the engine and sends it requests.
+    script: str = "traffic.py"
 
     @property
     def speculates(self):
@@ -86,21 +89,25 @@ SERVING = {
     "ngram": Case("qwen3_5", NGRAM),
     "dflash": Case("qwen3_5", DFLASH, draft="dflash"),
     "our_prompts": Case("qwen3_5", CHAIN, {"HYBRIDSTATE_PROMPTS": "1"}),
+    "prompt_graphs": Case("qwen3_5", CHAIN | PROMPT_GRAPHS),
     "no_buffer": Case("qwen3_5", NO_BUFFER),
     "mixed": Case("qwen3_5", CHAIN | {"enable_mixed_chunk": True}),
     "bfloat16": Case("qwen3_5", CHAIN, dtype="bfloat16"),
+    "published_layout": Case("qwen3_5_published", CHAIN | {"disable_multimodal": True}),
     "qwen3_next": Case("qwen3_next", CHAIN),
     "nemotron_h": Case("nemotron_h", NGRAM),
     "granite": Case("granite"),
+    "falcon_h1": Case("falcon_h1", NGRAM),
     "kimi_linear": Case("kimi_linear", NGRAM),
 }
+OVER_HTTP = {"server": Case("qwen3_5", CHAIN, script="server.py")}
 FAULTY = {
     "short_promote": replace(SERVING["chain"], fault="leaves"),
     "early_checkpoint": replace(SERVING["chain"], fault="checkpoint_nodes"),
 }
 REFUSED = {"deterministic": Case("qwen3_5", {"enable_deterministic_inference": True})}
 STOCK = {f"stock_{name}": replace(case, plugin=False) for name, case in SERVING.items()}
-CASES = SERVING | FAULTY | REFUSED | STOCK
+CASES = SERVING | OVER_HTTP | FAULTY | REFUSED | STOCK
 
 
 def stock_for(name):

@@ -4,6 +4,7 @@ python tests/sglang_plugin/checkpoints.py FOLDER [DTYPE [NAME ...]]
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -100,6 +101,22 @@ CONFIGS = {
         "logits_scaling": 1.0,
         "residual_multiplier": 1.0,
     },
+    "falcon_h1": COMMON
+    | {
+        "architectures": ["FalconH1ForCausalLM"],
+        "model_type": "falcon_h1",
+        "num_hidden_layers": 2,
+        "head_dim": 128,
+        "rope_theta": 1e4,
+        "mamba_d_ssm": 512,
+        "mamba_n_heads": 8,
+        "mamba_d_head": 64,
+        "mamba_d_state": 256,
+        "mamba_chunk_size": 64,
+        "mamba_rms_norm": True,
+        "mamba_norm_before_gate": False,
+        "ssm_multipliers": [1.0, 0.5, 2.0, 1.0, 0.5],
+    },
     "kimi_linear": COMMON
     | {
         "architectures": ["KimiLinearForCausalLM"],
@@ -134,6 +151,15 @@ CONFIGS = {
         "num_target_layers": 3,
         "dflash_config": {"target_layer_ids": [1], "mask_token_id": VOCABULARY - 1},
     },
+}
+#: Qwen3.5's text model, saved as the released ones are: inside a vision model's config and names.
+PUBLISHED = "qwen3_5_published"
+CONFIGS[PUBLISHED] = CONFIGS["qwen3_5"]
+AROUND_TEXT = {
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "model_type": "qwen3_5",
+    "language_model_only": True,  # SGLang then builds no vision tower
+    "tie_word_embeddings": False,
 }
 TARGETS = [name for name in CONFIGS if name != "dflash"]
 
@@ -232,10 +258,15 @@ def save(name, folder, dtype="float16"):
         weights |= mtp_weights(weights)
     elif name == "kimi_linear":  # transformers saves dense layers under the sparse ones' name
         weights = {key.replace("block_sparse_moe", "mlp"): w for key, w in weights.items()}
+    config = CONFIGS[name] | {"dtype": dtype}
+    if name == PUBLISHED:
+        weights = {re.sub(r"^model\.", "model.language_model.", k): w for k, w in weights.items()}
+        del config["architectures"]
+        config = AROUND_TEXT | {"dtype": dtype, "text_config": config}
     rounded = {key: weight.to(getattr(torch, dtype)) for key, weight in weights.items()}
     save_file(rounded, file, metadata={"format": "pt"})
     # transformers would write its own names for some fields, which SGLang does not read.
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | {"dtype": dtype}, indent=1))
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
     (folder / "generation_config.json").unlink(missing_ok=True)
     return folder
 

@@ -8,9 +8,7 @@ how many run at once.
 
 import contextlib
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -22,6 +20,7 @@ import probe
 from cases import CASES, EXIT
 
 from benchmarks.engines.sglang import skip_other_models
+from benchmarks.engines.throughput import free_ports
 
 HERE = Path(__file__).parent
 DTYPE = os.environ.get("HYBRIDSTATE_TEST_DTYPE")
@@ -33,17 +32,6 @@ def dtype_of(name):
     return DTYPE or CASES[name].dtype
 
 
-def free_ports(count):
-    """Distinct, and below the ports that the system hands out unasked."""
-    ports = []
-    for port in random.SystemRandom().sample(range(20000, 30000), 1000):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            ports.append(port)
-        if len(ports) == count:
-            break
-    return ports
-
-
 class Fleet:
     """Starts the named engines at once; `wait` for one before reading its files."""
 
@@ -52,7 +40,7 @@ class Fleet:
         self.folder.mkdir(parents=True, exist_ok=True)
         probe.install(self.scratch)
         self.pool, self.processes, self.runs = ThreadPoolExecutor(JOBS), {}, {}
-        for name, port in zip(names, free_ports(len(names)), strict=True):
+        for name, port in zip(names, free_ports(), strict=False):
             dtype = dtype_of(name)
             for model in filter(None, (CASES[name].model, CASES[name].draft)):
                 if not (self.scratch / dtype / model).exists():
@@ -84,7 +72,7 @@ class Fleet:
         result = self.folder / f"{name}.json"
         result.unlink(missing_ok=True)
         models = self.scratch / dtype_of(name)
-        command = [sys.executable, HERE / "traffic.py", name, models, result, str(port)]
+        command = [sys.executable, HERE / CASES[name].script, name, models, result, str(port)]
         with result.with_suffix(".log").open("wb", buffering=0) as log:
             self.processes[name] = process = subprocess.Popen(
                 command, env=self.environment(name), stdout=log, stderr=log, process_group=0

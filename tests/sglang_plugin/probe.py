@@ -28,7 +28,9 @@ later_branches, inner_checkpoints = [], []
 def count_forward(output, runner, forward_batch, *_, **__):
     if not runner.is_draft_worker:
         batch = forward_batch
-        forwards[batch.forward_mode.name, bool(output.can_run_graph), batch.batch_size] += 1
+        # By now SGLang has renamed a mixed batch's mode.
+        mode = "MIXED" if batch.eager_mixed_as_extend else batch.forward_mode.name
+        forwards[mode, bool(output.can_run_graph), batch.batch_size] += 1
 
 
 def count_paths(target_worker, batch, accept_lens, accept_index, *_, **__):

@@ -14,7 +14,7 @@ import torch
 pytest.importorskip("transformers")
 
 import verdict
-from cases import REFUSED, SERVING, stock_for
+from cases import OVER_HTTP, REFUSED, SERVING, stock_for
 from fleet import Fleet
 
 pytestmark = [
@@ -51,7 +51,7 @@ def test_the_start_is_refused(folder, case):
     verdict.check_refusal(folder, case)
 
 
-@pytest.mark.parametrize("case", SERVING)
+@pytest.mark.parametrize("case", SERVING | OVER_HTTP)
 def test_tokens_are_right(folder, case):
     verdict.check_tokens(folder, case)
 

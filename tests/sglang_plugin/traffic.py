@@ -22,6 +22,20 @@ LENGTHS = (1, 3, TRACK + 6, CHUNK, 2 * CHUNK + TRACK + 5)
 BEFORE_TRACKING = (38, 45, 52, *range(57, 63), *range(57, 63), *range(57, 63), *range(57, 63))
 
 
+def record(prompt, count, answer):
+    meta = answer["meta_info"]
+    return {
+        "prompt": prompt,
+        "asked": count,
+        "tokens": list(answer["output_ids"]),
+        "logprobs": [entry[0] for entry in meta.get("output_token_logprobs") or ()],
+        "finish": meta["finish_reason"]["type"],
+        "cached": meta.get("cached_tokens", 0),
+        "retractions": meta.get("num_retractions", 0),
+        "accepted": meta.get("spec_correct_drafts_histogram") or [],
+    }
+
+
 class Traffic:
     """Requests with logprobs, or without: SGLang takes other paths then, and mixes chunks."""
 
@@ -48,17 +62,7 @@ class Traffic:
             if on_first_tokens and len(answer["output_ids"]) >= 6:
                 on_first_tokens(name)
                 on_first_tokens = None
-        meta = answer["meta_info"]
-        self.records[name] = {
-            "prompt": prompt,
-            "asked": count,
-            "tokens": list(answer["output_ids"]),
-            "logprobs": [entry[0] for entry in meta.get("output_token_logprobs") or ()],
-            "finish": meta["finish_reason"]["type"],
-            "cached": meta.get("cached_tokens", 0),
-            "retractions": meta.get("num_retractions", 0),
-            "accepted": meta.get("spec_correct_drafts_histogram") or [],
-        }
+        self.records[name] = record(prompt, count, answer)
         return prompt + self.records[name]["tokens"]
 
     async def prompts_and_their_prefixes(self):

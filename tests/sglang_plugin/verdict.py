@@ -16,7 +16,18 @@ from pathlib import Path
 
 import checkpoints
 import torch
-from cases import CASES, EXIT, GRAPHS, NO_BUFFER, REFUSED, SERVING, TRACK, stock_for
+from cases import (
+    CASES,
+    EXIT,
+    GRAPHS,
+    NO_BUFFER,
+    OPTIONS,
+    OVER_HTTP,
+    REFUSED,
+    SERVING,
+    TRACK,
+    stock_for,
+)
 
 ACTIVE = "hybridstate is active"
 #: We may be this many times further from transformers than stock SGLang's worst token.
@@ -154,7 +165,13 @@ def check_coverage(folder, name):
     for answer in run.kind("aborted").values():
         assert answer["finish"] == "abort"
         assert 0 < len(answer["tokens"]) < answer["asked"]
+    (pools,) = re.findall("Mamba Cache is allocated.*", run.log)
+    assert ("intermediate" in pools) == (run.case.speculates and not run.case.plugin), pools
+    late = re.findall(r"kernel '(_\w+_slots|_gather_paths)' took .* after serving started", run.log)
+    assert not (late and run.case.plugin), f"compiled while serving: {late}"
     forwards = run.result["forwards"]
+    if not (OPTIONS | run.case.options)["disable_prefill_cuda_graph"]:
+        assert any(mode == "EXTEND" and graph for mode, graph, *_ in forwards), forwards
     if run.case.options.get("enable_mixed_chunk"):
         assert any(mode == "MIXED" for mode, *_ in forwards), f"no mixed step: {forwards}"
     if run.case.speculates:
@@ -201,6 +218,8 @@ def main(folder):
     for name in (name for name in CASES if Path(folder, f"{name}.log").exists()):
         if name in REFUSED:
             checks.append((check_refusal, name))
+        elif name in OVER_HTTP:
+            checks.append((check_tokens, name))
         elif name in SERVING or not CASES[name].plugin:
             checks += [(check_tokens, name), (check_coverage, name)]
         else:

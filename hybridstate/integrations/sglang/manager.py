@@ -77,6 +77,7 @@ class SGLangCacheManager(SlotCacheManager):
         [conv], ssm = state_pool.mamba_cache.conv, state_pool.mamba_cache.temporal
         super().__init__(config, ssm.device, backend="triton", first_slot=1)
         self.bind(conv.mT if isinstance(config.mixer, KimiDelta) else conv, ssm)
+        self.warmup(layers=False)  # capturing SGLang's graphs compiles the layers' kernels
         self.runs_prompts = is_on(support.PROMPTS)
         plan = self.plan(config)
         logger.info(
