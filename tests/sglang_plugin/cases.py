@@ -91,6 +91,7 @@ SERVING = {
     "our_prompts": Case("qwen3_5", CHAIN, {"HYBRIDSTATE_PROMPTS": "1"}),
     "prompt_graphs": Case("qwen3_5", CHAIN | PROMPT_GRAPHS),
     "no_buffer": Case("qwen3_5", NO_BUFFER),
+    "lazy_buffer": Case("qwen3_5", CHAIN | {"mamba_radix_cache_strategy": "extra_buffer_lazy"}),
     "mixed": Case("qwen3_5", CHAIN | {"enable_mixed_chunk": True}),
     "bfloat16": Case("qwen3_5", CHAIN, dtype="bfloat16"),
     "published_layout": Case("qwen3_5_published", CHAIN | {"disable_multimodal": True}),
