@@ -73,6 +73,13 @@ class Case:
     #: What starts the engine and sends it requests.
     script: str = "traffic.py"
 
+    def engine_options(self, checkpoints):
+        """All of SGLang's options but the dtype and the port, for the models in this folder."""
+        options = OPTIONS | self.options | {"model_path": str(checkpoints / self.model)}
+        if self.draft:
+            options["speculative_draft_model_path"] = str(checkpoints / self.draft)
+        return options
+
     @property
     def speculates(self):
         return "speculative_algorithm" in self.options

@@ -15,8 +15,6 @@ from pathlib import Path
 from cases import CASES, OPTIONS
 from traffic import ALPHABET, LENGTHS, record
 
-from benchmarks.engines.throughput import free_ports
-
 NEW_TOKENS = 32
 
 
@@ -41,10 +39,9 @@ def is_ready(port):
         return False
 
 
-def main(name, checkpoints, file, nccl_port):
-    case, dtype, port = CASES[name], os.environ["SGLANG_MAMBA_CONV_DTYPE"], next(free_ports())
-    options = OPTIONS | case.options | {"model_path": checkpoints / case.model, "dtype": dtype}
-    options |= {"port": port, "nccl_port": nccl_port}
+def main(name, checkpoints, file, port):
+    dtype = os.environ["SGLANG_MAMBA_CONV_DTYPE"]
+    options = CASES[name].engine_options(checkpoints) | {"dtype": dtype, "port": port}
     server = subprocess.Popen([sys.executable, "-m", "sglang.launch_server", *flags(options)])
     while not is_ready(port):
         assert server.poll() is None, "the server ended"

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from cases import CASES, CHUNK, NO_BUFFER, OPTIONS, TRACK
+from cases import CASES, CHUNK, NO_BUFFER, TRACK
 from probe import RETRACTED
 
 ALPHABET = 8
@@ -112,9 +112,6 @@ def main(name, checkpoints, file, port):
     import sglang
 
     case, start = CASES[name], time.monotonic()
-    options = OPTIONS | case.options | {"model_path": str(checkpoints / case.model)}
-    if case.draft:
-        options["speculative_draft_model_path"] = str(checkpoints / case.draft)
     dtype = os.environ["SGLANG_MAMBA_CONV_DTYPE"]
     result = {"dtype": dtype, "complete": False, "seconds": {}, "requests": {}}
 
@@ -123,7 +120,7 @@ def main(name, checkpoints, file, port):
         file.with_suffix(".partial").write_text(json.dumps(result))
         file.with_suffix(".partial").replace(file)
 
-    engine = sglang.Engine(**options, dtype=dtype, nccl_port=port)
+    engine = sglang.Engine(**case.engine_options(checkpoints), dtype=dtype, nccl_port=port)
     save("start")
     for logprobs in (True, False):
         traffic = Traffic(engine, case, logprobs, result["requests"])
