@@ -37,15 +37,15 @@ class Buffers:
         self.config = config
         self.device = resolve_device(device)
         self.backend = _choose_backend(backend, self.device)
-        self._module: ModuleType = importlib.import_module(
+        self.kernels: ModuleType = importlib.import_module(
             "hybridstate.kernels." + {"triton": "gpu", "torch": "twins"}[self.backend]
         )
-        self._handle = handle_of(self)
+        self.trace_handle = handle_of(self)
         self._layers = {layer: index for index, layer in enumerate(config.layers)}
         #: What the back end worked out once about these tensors.
-        self._prepared: Any = None
+        self.prepared: Any = None
         #: The compiled kernels of its recent launches.
-        self._launched: dict[tuple, Any] = {}
+        self.launched: dict[tuple, Any] = {}
         self._tensors: dict[str, torch.Tensor] = {}
         plan = self._plan()
         # Tensors made in inference mode could not be written outside it.
@@ -78,11 +78,11 @@ class Buffers:
         self["checkpoint_slots"].fill_(-1)
 
     @property
-    def _mixer(self) -> Mixer:
+    def mixer(self) -> Mixer:
         assert self.config.mixer is not None  # there is a layer, so there is a mixer
         return self.config.mixer
 
-    def _index(self, layer: int) -> int:
+    def index_of(self, layer: int) -> int:
         """Where the model's layer number `layer` lies in the buffers."""
         try:
             return self._layers[layer]

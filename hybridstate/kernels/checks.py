@@ -40,7 +40,7 @@ def check_parents(buffers: Buffers, parents: torch.Tensor, count: int) -> None:
 def check_convolution(
     buffers: Buffers, tokens: int, weights: MixerWeights, x: torch.Tensor
 ) -> None:
-    mixer, dtype, device = buffers._mixer, buffers.config.dtype, buffers.device
+    mixer, dtype, device = buffers.mixer, buffers.config.dtype, buffers.device
     _check_is_weights(weights)
     either = (dtype, torch.float32)
     check_tensor("x", x, (tokens, mixer.conv_dim), (dtype,), device)
@@ -53,7 +53,7 @@ def check_convolution(
 def check_heads(
     buffers: Buffers, tokens: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
 ) -> None:
-    mixer, dtypes, device = buffers._mixer, (buffers.config.dtype,), buffers.device
+    mixer, dtypes, device = buffers.mixer, (buffers.config.dtype,), buffers.device
     check_tensor("q", q, (tokens, mixer.key_heads, mixer.key_dim), dtypes, device)
     check_tensor("k", k, (tokens, mixer.key_heads, mixer.key_dim), dtypes, device)
     check_tensor("v", v, (tokens, mixer.value_heads, mixer.value_dim), dtypes, device)
@@ -62,7 +62,7 @@ def check_heads(
 def check_gates(
     buffers: Buffers, tokens: int, weights: MixerWeights, a: torch.Tensor, b: torch.Tensor | None
 ) -> None:
-    mixer, device = buffers._mixer, buffers.device
+    mixer, device = buffers.mixer, buffers.device
     _check_is_weights(weights)
     heads, either = mixer.value_heads, (buffers.config.dtype, torch.float32)
 

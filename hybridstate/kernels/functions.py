@@ -100,10 +100,10 @@ def begin(
     staged = _describe(buffers, slots, rings, widths.long(), final, num_tokens)
     kinds = table.WINDOWS | (table.PROMPT if may_prompt else 0)
     rows = Rows(torch.empty_like(staged[1:]), num_tokens, kinds, count if may_prompt else 0)
-    buffers._module.begin(buffers, staged, rows, False)
+    buffers.kernels.begin(buffers, staged, rows, False)
     if parents is not None:
         rows = rows._replace(trees=True)
-        buffers._module.set_parents(buffers, rows, parents, True)
+        buffers.kernels.set_parents(buffers, rows, parents, True)
     return rows
 
 
@@ -118,7 +118,7 @@ def _describe(
     bad = (slots >= 0) & (bad | (widths < 0) | (ends > num_tokens) | (long & ~final))
     buffers["faults"][-1] |= bad.any() * table.BAD_ROW
     kind = torch.where(final, torch.where(long, table.PROMPT, table.EXTEND), table.VERIFY)
-    kind = torch.where(widths == 0, table.LOOK, kind).masked_fill(bad | (slots < 0), table.PADDING)
+    kind = torch.where(widths == 0, table.FLUSH, kind).masked_fill(bad | (slots < 0), table.PADDING)
     ends = ends.clamp(max=num_tokens)
     widths = ends.diff(prepend=ends.new_zeros(1))
     prompt, live = kind == table.PROMPT, kind != table.PADDING
@@ -134,7 +134,7 @@ def _describe(
         table.WIDTH: widths,
         table.PAD_FIRST: ends,
         table.KEPT: widths * final,
-        table.HEIR: torch.where(kind == table.LOOK, -1, 0),
+        table.RECEIVER_RING: torch.where(kind == table.FLUSH, -1, 0),
         table.CHUNKS_BEFORE: chunks.cumsum(0) - chunks,
         table.PROMPTS_BEFORE: prompt.cumsum(0) - prompt.long(),
     }.items():
@@ -172,7 +172,7 @@ def keep(buffers: Buffers, rows: Rows, accepted: Accepted) -> None:
     """`commit`, once its arguments are known to be sound."""
     if not len(rows.table):
         return
-    backend = buffers._module
+    backend = buffers.kernels
     backend.accept(buffers, rows, accepted)
     if buffers.config.mixer is None:
         return
@@ -181,7 +181,7 @@ def keep(buffers: Buffers, rows: Rows, accepted: Accepted) -> None:
     if buffers.config.rollback == "snapshot":
         backend.restore_snapshots(buffers, rows)
     if rows.checkpoints:
-        backend.checkpoint(buffers, rows._replace(kinds=table.SPENT))
+        backend.checkpoint(buffers, rows._replace(kinds=table.PROMOTED))
 
 
 def fold(buffers: Buffers, slots: Tensor, *, rings: Tensor | None = None) -> None:
@@ -189,7 +189,7 @@ def fold(buffers: Buffers, slots: Tensor, *, rings: Tensor | None = None) -> Non
     rows = begin(buffers, slots, 0, rings=rings)
     if buffers.config.mixer is not None and len(slots):
         layers = range(len(buffers.config.layers))
-        buffers._module.fold(buffers, layers, rows._replace(kinds=table.LOOK), None)
+        buffers.kernels.fold(buffers, layers, rows._replace(kinds=table.FLUSH), None)
 
 
 def check(buffers: Buffers) -> None:

@@ -25,11 +25,11 @@ def convolve(
     """The causal convolution and SiLU of every row of `x`, `[tokens, conv_dim]`."""
     if torch.compiler.is_compiling():
         return trace("convolve", (buffers, layer, rows, weights, x), x.shape, out)
-    index = buffers._index(layer)
+    index = buffers.index_of(layer)
     check_convolution(buffers, rows.num_tokens, weights, x)
     out = output(buffers, out, x.shape, (x,))
     if rows.num_tokens:
-        buffers._module.convolve(buffers, index, rows, weights, x, out)
+        buffers.kernels.convolve(buffers, index, rows, weights, x, out)
     return out
 
 
@@ -90,7 +90,7 @@ def recur(
     out: Tensor | None,
 ) -> Tensor:
     """`verify` and `prefill`, each on its own rows."""
-    index = buffers._index(layer)
+    index = buffers.index_of(layer)
     check_heads(buffers, rows.num_tokens, q, k, v)
     check_gates(buffers, rows.num_tokens, weights, a, b)
     out = output(buffers, out, v.shape, (q, k, v, a) if b is None else (q, k, v, a, b))
@@ -109,14 +109,14 @@ def forward(
     out: Tensor | None,
 ) -> Tensor:
     """`convolve` into the workspace, then `recur`, with every check before the first launch."""
-    index, mixer, tokens = buffers._index(layer), buffers._mixer, rows.num_tokens
+    index, mixer, tokens = buffers.index_of(layer), buffers.mixer, rows.num_tokens
     check_convolution(buffers, tokens, weights, x)
     check_gates(buffers, tokens, weights, a, b)
     shape = (tokens, mixer.value_heads, mixer.value_dim)
     out = output(buffers, out, shape, (x, a) if b is None else (x, a, b))
     if tokens:
         mixed = buffers["convolved"][:tokens]
-        buffers._module.convolve(buffers, index, rows, weights, x, mixed)
+        buffers.kernels.convolve(buffers, index, rows, weights, x, mixed)
         _recur(buffers, index, rows, weights, (*mixer.split(mixed), a, b), out, after_convolve=True)
     return out
 
@@ -131,6 +131,6 @@ def _recur(
     after_convolve: bool,
 ) -> None:
     if rows.num_tokens and rows.kinds & table.WINDOWS:
-        buffers._module.verify(buffers, index, rows, weights, inputs, out, after_convolve)
+        buffers.kernels.verify(buffers, index, rows, weights, inputs, out, after_convolve)
     if rows.num_tokens and rows.kinds & table.PROMPT:
-        buffers._module.prefill(buffers, index, rows, weights, inputs, out)
+        buffers.kernels.prefill(buffers, index, rows, weights, inputs, out)

@@ -24,7 +24,9 @@ CHUNKS_BEFORE = 10
 PROMPTS_BEFORE = 11
 KEPT = 12  # tokens that became final
 PATH = 13  # their nodes, one bit each
-HEIR = PATH  # of a look: the ring to flag if the state lacks tokens that no replay ran, or -1
+RECEIVER_RING = (
+    PATH  # of a look: the ring to flag if the state lacks tokens that no replay ran, or -1
+)
 CHECKPOINT_AT = 14
 CHECKPOINT_SLOT = 15
 ANCESTORS = ROW_FIELDS
@@ -34,10 +36,10 @@ PADDING = 1
 VERIFY = 2
 EXTEND = 4  # final tokens that fit a window
 PROMPT = 8  # more final tokens than that
-LOOK = 16  # no tokens: the request is read or flushed
-SPENT = 32  # a Verify row after its commit
+FLUSH = 16  # no tokens: the request is read or flushed
+PROMOTED = 32  # a Verify row after its commit
 COPY = 64  # no tokens: an engine's slot, which lacks none, is copied to another
-WINDOWS = PADDING | VERIFY | EXTEND | SPENT
+WINDOWS = PADDING | VERIFY | EXTEND | PROMOTED
 
 # Shapes.
 CHAIN = 0

@@ -118,7 +118,7 @@ class SlotBuffers(Buffers):
     def bind(
         self, conv: Iterable[Tensor], ssm: Iterable[Tensor], groups: Iterable[int] | None
     ) -> None:
-        mixer, config = self._mixer, self.config
+        mixer, config = self.mixer, self.config
         windows = self._pools("conv", conv, (mixer.conv_dim, mixer.conv_width - 1), config.dtype)
         state = (mixer.value_heads, mixer.value_dim, mixer.key_dim)
         states = self._pools("ssm", ssm, state, config.state_dtype)
@@ -161,7 +161,7 @@ class SlotBuffers(Buffers):
             name: pool.as_strided((layers, *pool.shape), (0, *pool.stride()))
             for name, pool in pools.items()
         }
-        buffers._prepared, buffers._launched = None, {}
+        buffers.prepared, buffers.launched = None, {}
         return buffers
 
     def _pools(

@@ -29,7 +29,7 @@ def traceable(function: Function) -> Function:
 
 
 def handle_of(owner: object) -> Tensor:
-    """What `owner` keeps as `_handle`, to be an argument of `trace`."""
+    """What `owner` keeps as `trace_handle`, to be an argument of `trace`."""
     if torch.is_inference_mode_enabled():  # its tensors could not be mutated outside it
         with torch.inference_mode(False):
             return handle_of(owner)
@@ -71,7 +71,7 @@ def trace(
             layout, real = layout + "f", value
         else:
             layout += "o"
-            state.append(value._handle)
+            state.append(value.trace_handle)
     tensors = [None if tensor is None else tensor.detach() for tensor in tensors]
     dtype, device = dtype or arguments[0].config.dtype, arguments[0].device
     fresh = list(shape) if out is None else [0]

@@ -42,7 +42,7 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         super().__init__(config, device, backend=backend)
         self._promoter = Promoter(self._steps)
         self._kernels = backend_of(self.buffers)
-        self._handle = handle_of(self)
+        self.trace_handle = handle_of(self)
 
     def warmup(self) -> None:
         """Compile every kernel now, so that no step has to. It touches no request."""
@@ -107,7 +107,7 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
     ) -> Tensor:
         """`convolve`, then `recur`: the layer's output, `[tokens, value_heads, value_dim]`."""
         if torch.compiler.is_compiling():
-            shape = (x.shape[0], self.buffers._mixer.value_heads, self.buffers._mixer.value_dim)
+            shape = (x.shape[0], self.buffers.mixer.value_heads, self.buffers.mixer.value_dim)
             arguments = self, step, layer, weights, x, a, b
             return trace("RecurrentCacheManager.forward", arguments, shape, out)
         rows = self._enter(step, layer, CONVOLVE | RECUR)
@@ -156,7 +156,7 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         `forward`, in the block or after it, serves only the Verify rows. An exception in the block
         aborts the step.
         """
-        buffers, index = self.buffers, self.buffers._index(layer)
+        buffers, index = self.buffers, self.buffers.index_of(layer)
         self._steps.require_open(step)
         plan, final = step._plan, table.EXTEND | table.PROMPT
         if step._frame is not None or step._launch.checkpoints:
@@ -170,7 +170,7 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         self._refuse_capture("borrow")
         rows = step._launch._replace(kinds=final)
         slots = np.where(step._live, self._requests.slots[plan.rings], -1)[~plan.waits]
-        buffers._module.fold(buffers, range(index, index + 1), rows, None)
+        buffers.kernels.fold(buffers, range(index, index + 1), rows, None)
         step._borrowed.add(layer)
         try:
             yield buffers["conv"][index], buffers["ssm"][index], upload(slots, self.device).int()
@@ -179,7 +179,7 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
                 self._steps.abort(step)
             raise
         self._steps.require_open(step)
-        buffers._module.adopt(buffers, index, rows)
+        buffers.kernels.adopt(buffers, index, rows)
         self._steps.leave(step, layer, 0 if step._num_waiting else CONVOLVE | RECUR)
 
     def promote(
@@ -272,7 +272,7 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         """Keep the keys and values of what the step accepted."""
 
     def _enter(self, step: Step, layer: int, stages: int) -> table.Rows:
-        self.buffers._index(layer)
+        self.buffers.index_of(layer)
         return self._steps.enter(step, layer, stages)
 
     def _leave(

@@ -52,7 +52,7 @@ class SlotCacheManager:
             config, self.device, backend, self.make_buffer, max_groups, first_slot
         )
         self.backend = self._buffers.backend
-        self._kernels = self._buffers._module
+        self._kernels = self._buffers.kernels
         self._alarm = self._buffers.alarm.numpy()
         #: A lane for each open step, then the one for folds. `bind` makes them.
         self._lanes: list[Lane] = []
@@ -176,7 +176,7 @@ class SlotCacheManager:
     ) -> Tensor:
         """The layer's convolution and recurrence: `[tokens, value_heads, value_dim]`."""
         self._require_own(step)
-        buffers, index = self._buffers, self._buffers._index(layer)
+        buffers, index = self._buffers, self._buffers.index_of(layer)
         step._require_may_run(layer)
         rows = step._rows[buffers.groups[index]]
         result = layers.forward(buffers.by_layer[index], layer, rows, weights, x, a, b, out)
@@ -271,7 +271,7 @@ class SlotCacheManager:
         if count:
             tables = self._lanes[-1].tables(0, count)
             self._kernels.look_at_slots(buffers, tables, sources, targets, mask)
-            self._kernels.write_slots(buffers, tables, table.LOOK | table.COPY)
+            self._kernels.write_slots(buffers, tables, table.FLUSH | table.COPY)
 
     def check(self, *, wait: bool = True) -> None:
         """Raise `StepError` for any misuse that only the device could see.
@@ -296,9 +296,11 @@ class SlotCacheManager:
         buffers = self._buffers
         self._kernels.accept_slots(buffers, tables, verdicts)
         if trees:
-            self._kernels.gather_paths(buffers.by_layer[0], Rows(tables.fields[0], 0, table.SPENT))
+            self._kernels.gather_paths(
+                buffers.by_layer[0], Rows(tables.fields[0], 0, table.PROMOTED)
+            )
         if checkpoints or verdicts.checkpoint_slots is not None:
-            self._kernels.write_slots(buffers, tables, table.SPENT)
+            self._kernels.write_slots(buffers, tables, table.PROMOTED)
 
     def _require_pools(self) -> None:
         if not self._lanes:

@@ -38,7 +38,7 @@ class Step:
 
     def __init__(self, steps: "Steps", frame: "Frame | None") -> None:
         # Weak, so that dropping a cache frees its memory at once and not at the next collection.
-        self._steps, self._frame, self._handle = weakref.ref(steps), frame, handle_of(self)
+        self._steps, self._frame, self.trace_handle = weakref.ref(steps), frame, handle_of(self)
 
     def _fill(self, serial: int, plan: Plan, launch: Rows, lane: int | None) -> None:
         self.rows, self.num_tokens = plan.rows, launch.num_tokens
@@ -81,7 +81,7 @@ class Step:
                 f"parents has {parents.shape[1]} columns, but a row may be {widest} wide"
             )
         if len(parents):
-            buffers._module.set_parents(buffers, self._launch, parents, by_row)
+            buffers.kernels.set_parents(buffers, self._launch, parents, by_row)
             self._launch, self._device_trees = self._launch._replace(trees=True), True
 
     @property

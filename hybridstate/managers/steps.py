@@ -98,7 +98,7 @@ class Steps:
         else:
             step, lane, launch = frame.step, None, frame._launch
             self._open.pop(step._serial, None)
-        buffers._module.begin(buffers, staged[: count + 1], launch, bool(frame and self.stages))
+        buffers.kernels.begin(buffers, staged[: count + 1], launch, bool(frame and self.stages))
         self.serial += 1
         offered = requests.lengths.offer(plan.rings, plan.widths, plan.finals)
         self._reports[self._staging.turn] = Report(self.serial, plan.rings, offered, count)
@@ -155,7 +155,7 @@ class Steps:
             # The first stage of the first layer tells the device that the frame is being run.
             first = self.stages[layer] & -self.stages[layer] if layer == self._first_layer else 0
             if stages & first if recording else not step._started:
-                self.buffers._module.start_run(self.buffers, launch)
+                self.buffers.kernels.start_run(self.buffers, launch)
                 step._started = not recording
         return launch
 
@@ -173,7 +173,7 @@ class Steps:
             done = stages & self._last_stage(layer) != 0
         launch, config = step._launch, self.buffers.config
         if done and launch.checkpoints and launch.kinds & table.EXTEND and config.mixer:
-            self.buffers._module.checkpoint(self.buffers, launch._replace(kinds=table.EXTEND))
+            self.buffers.kernels.checkpoint(self.buffers, launch._replace(kinds=table.EXTEND))
         if complete or was_first:
             self._update(step)
 

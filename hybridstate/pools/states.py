@@ -71,13 +71,13 @@ class StatePool:
         count = len(slots)
         staged, fields = self._staging.acquire()
         fields[:count] = 0
-        fields[:count, table.KIND], fields[:count, table.HEIR] = table.LOOK, heirs
+        fields[:count, table.KIND], fields[:count, table.RECEIVER_RING] = table.FLUSH, heirs
         fields[:count, table.SLOT], fields[:count, table.RING] = slots, rings
-        rows = Rows(self._table[:count], 0, table.LOOK)
-        self.buffers._module.begin(self.buffers, staged[: count + 1], rows, False)
+        rows = Rows(self._table[:count], 0, table.FLUSH)
+        self.buffers.kernels.begin(self.buffers, staged[: count + 1], rows, False)
         self._staging.release()
         return rows
 
     def _fold(self, rows: Rows, into: tuple[Tensor, Tensor] | None) -> None:
         if len(rows.table) and self._layers:
-            self.buffers._module.fold(self.buffers, self._layers, rows, into)
+            self.buffers.kernels.fold(self.buffers, self._layers, rows, into)

@@ -40,7 +40,7 @@ def poison_rings(buffers: Buffers, unused: Tensor, idle: Tensor, value: float) -
         return (age >= (end - start)[..., None]) & idle[:, None]
 
     earliest = buffers["earliest"].long() if "earliest" in buffers else end
-    first_input = earliest - (buffers._mixer.conv_width - 1)
+    first_input = earliest - (buffers.mixer.conv_width - 1)
     _fill(
         buffers, "conv_ring", dead_entries(first_input, buffers["conv_ring"].shape[2])[None], value
     )

@@ -61,7 +61,7 @@ class SlotDriver:
     def __init__(self, cache: SlotCacheManager, seed: int = 0) -> None:
         self.cache, self.config, self.pools = cache, cache.config, SlotPools(cache)
         self._generator = torch.Generator().manual_seed(seed)
-        self._mixer, self._padding_slot = cache._buffers._mixer, cache._buffers.first_slot - 1
+        self._mixer, self._padding_slot = cache._buffers.mixer, cache._buffers.first_slot - 1
         drawn = [
             random_weights(self._mixer, dtype=self.config.dtype, generator=self._generator)
             for _ in self.config.layers

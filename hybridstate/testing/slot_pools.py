@@ -17,7 +17,7 @@ class SlotPools:
     """
 
     def __init__(self, cache: SlotCacheManager) -> None:
-        config, mixer, first_slot = cache.config, cache._buffers._mixer, cache._buffers.first_slot
+        config, mixer, first_slot = cache.config, cache._buffers.mixer, cache._buffers.first_slot
         layers = len(config.layers)
         self.num_groups = min(cache._buffers.max_groups, layers)
         self.groups = [index % self.num_groups for index in range(layers)]

@@ -48,7 +48,7 @@ def _begin(
     tl.debug_barrier()
     for base in range(0, count, BLOCK):
         numbers, at, kind, ring = _rows(rows, base, count)
-        live, stepping = kind > table.PADDING, (kind > table.PADDING) & (kind != table.LOOK)
+        live, stepping = kind > table.PADDING, (kind > table.PADDING) & (kind != table.FLUSH)
         committed, owed = _cursors(cursors, ring)
         position, debt = tl.load(committed, live), tl.load(owed, live, 0)
         tl.store(committed, position + tl.load(at + table.KEPT, live), stepping)
@@ -58,7 +58,7 @@ def _begin(
         tl.store(owed, due * replayed, stepping)
         fault = tl.where(debt & table.OWES_RUN != 0, table.NOT_RUN, table.MISSING_PROMOTE)
         _flag(cursors, ring, tl.where(stepping & (debt != 0), fault, 0))
-        heir = tl.load(at + table.HEIR, kind == table.LOOK, -1)
+        heir = tl.load(at + table.RECEIVER_RING, kind == table.FLUSH, -1)
         lost = tl.load(start(cursors[2], tl.int32) + ring, heir >= 0, 0) & table.NOT_RUN
         _flag(cursors, heir, tl.where((heir >= 0) & (debt == table.OWES_RUN), table.NOT_RUN, lost))
     tl.debug_barrier()
@@ -87,10 +87,10 @@ def _start_run(cursors: tl.tuple, rows: View, count: tl.int32) -> None:
         tl.load(at + table.POSITION, live) + tl.load(at + table.KEPT, live),
     )
     awaited = tl.where(kind == table.VERIFY, table.OWES_PROMOTE, table.OWES_RUN)
-    current = (debt & awaited != 0) & (tl.load(committed, live) == end) & (kind != table.SPENT)
+    current = (debt & awaited != 0) & (tl.load(committed, live) == end) & (kind != table.PROMOTED)
     stale = live & (current == 0)
     _flag(cursors, ring, tl.where(stale, table.SECOND_RUN, 0))
-    tl.store(at + table.KIND, table.PADDING, stale & (kind != table.SPENT))
+    tl.store(at + table.KIND, table.PADDING, stale & (kind != table.PROMOTED))
     tl.store(owed, debt & table.OWES_PROMOTE, current)
 
 
@@ -160,7 +160,7 @@ def _accept(
     first_row: tl.int32,
 ) -> None:
     numbers, at, kind, ring = _rows(rows, tl.program_id(0) * BLOCK, count)
-    live, spent = kind == table.VERIFY, kind == table.SPENT
+    live, spent = kind == table.VERIFY, kind == table.PROMOTED
     committed, owed = _cursors(cursors, ring)
     entry = tl.where(
         first_row < 0, tl.load(at + table.VERIFIES_BEFORE, live, 0), numbers - first_row
@@ -175,7 +175,7 @@ def _accept(
     path = tl.where(faults == 0, path, 0)
     tl.store(committed, tl.load(at + table.POSITION, live) + count_bits(path), live)
     tl.store(owed, 0, live)
-    tl.store(at + table.KIND, table.SPENT, live)
+    tl.store(at + table.KIND, table.PROMOTED, live)
     tl.store(at + table.KEPT, count_bits(path), live | spent)
     tl.store(at + table.PATH, path, live | spent)
 

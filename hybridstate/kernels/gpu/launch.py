@@ -104,7 +104,7 @@ class Prepared(NamedTuple):
 
 def prepared(buffers: Buffers) -> Prepared:
     """The arguments that never change for these buffers."""
-    if buffers._prepared is None:
+    if buffers.prepared is None:
         config, faults = buffers.config, buffers["faults"]
         pool = Pool(*(view(buffers[name]) if name in buffers else NOTHING for name in Pool._fields))
         slots = view(buffers["checkpoint_slots"]) if "checkpoint_slots" in buffers else NOTHING
@@ -115,12 +115,12 @@ def prepared(buffers: Buffers) -> Prepared:
             torch.cuda.get_device_properties(buffers.device).multi_processor_count if on_gpu else 1
         )
         shape: Any = _shape(buffers) if config.mixer is not None else None
-        buffers._prepared = Prepared(shape, pool, Marks(slots, *sizes), cursors, processors)
-    return buffers._prepared
+        buffers.prepared = Prepared(shape, pool, Marks(slots, *sizes), cursors, processors)
+    return buffers.prepared
 
 
 def _shape(buffers: Buffers) -> Shape:
-    config, mixer, power = buffers.config, buffers._mixer, triton.next_power_of_2
+    config, mixer, power = buffers.config, buffers.mixer, triton.next_power_of_2
     dt_low, dt_high = mixer.dt_limit if isinstance(mixer, Mamba2) else (0.0, math.inf)
     fraction_bits, least_step = rounding.SPACING.get(config.state_dtype, (0, 0.0))
     exact = has_low_parts(config)
@@ -202,7 +202,7 @@ def launch_often(
 
     Triton takes longer to find a kernel's form than to launch it, and steps repeat themselves.
     """
-    known, call = buffers._launched, (function.fn, args)
+    known, call = buffers.launched, (function.fn, args)
     if (compiled := known.get(call)) and _is_current(buffers.device):
         return compiled[(*grid, 1, 1)](*args)
     if len(known) >= REMEMBERED_LAUNCHES:

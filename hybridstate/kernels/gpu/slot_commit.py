@@ -86,8 +86,8 @@ def _accept_slots(
             folded = tl.load(owners_of(books, row.ring)) == engine.FOLDED - row.slot
             report(books, row.ring, tl.where(awaited & folded & (path != 0), table.EARLY_FOLD, 0))
         tl.store(owed, 0, awaited)
-    if row.kind & (table.VERIFY | table.SPENT) != 0:
-        tl.store(at + table.KIND, table.SPENT, exists)
+    if row.kind & (table.VERIFY | table.PROMOTED) != 0:
+        tl.store(at + table.KIND, table.PROMOTED, exists)
         tl.store(at + table.KEPT, count_bits(kept), exists)
         tl.store(at + table.PATH, kept, exists)
 
@@ -124,7 +124,7 @@ def _look_at_slots(
     repeated = in_place & (before == engine.FOLDED - slot)
 
     kind = tl.where(live & sound & (lags == 0) & (in_place == 0), table.COPY, table.PADDING)
-    kind = tl.where(is_tied & (repeated == 0), table.LOOK, kind)
+    kind = tl.where(is_tied & (repeated == 0), table.FLUSH, kind)
     at = block(tables, group, entry, tl.int32, False)
     tl.store(at + table.KIND, kind, exists)
     tl.store(at + table.SLOT, slots, exists)
@@ -183,7 +183,7 @@ def _write_slots(
     found = load_row(rows, tl.minimum(numbers, count - 1))
     end = found.position + tl.load(found.fields + table.KEPT)
     reached = tl.load(found.fields + table.CHECKPOINT_AT) <= end
-    reached |= found.kind & (table.LOOK | table.COPY) != 0
+    reached |= found.kind & (table.FLUSH | table.COPY) != 0
     named = tl.load(found.fields + table.CHECKPOINT_SLOT) >= 0
     left = tl.where((found.kind & kinds != 0) & named & reached, numbers, count)
     while tl.min(left) < count:

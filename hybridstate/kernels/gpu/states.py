@@ -150,14 +150,14 @@ def _adopt(
 
 def adopt(buffers: Buffers, layer: int, rows: Rows) -> None:
     """Take each row's slot as its window and state after its tokens."""
-    _launch(buffers, _adopt, rows, 1, buffers._mixer.value_heads, layer)
+    _launch(buffers, _adopt, rows, 1, buffers.mixer.value_heads, layer)
 
 
 @triton.jit
 def _node_on_path(row: Row, depth: tl.tensor) -> tl.tensor:
     """The node that is the row's kept token number `depth`, counting from 1."""
     path, node = (
-        tl.where(row.kind == table.SPENT, tl.load(row.fields + table.PATH), -1),
+        tl.where(row.kind == table.PROMOTED, tl.load(row.fields + table.PATH), -1),
         tl.arange(0, 32),
     )
     return tl.sum((count_bits(path & (2 << node) - 1) < depth).to(tl.int32))
@@ -227,14 +227,14 @@ def _restore_snapshots(
     layer = tl.program_id(1)
     row, head = _place(rows, shares)
     leaf = top_bit(tl.load(row.fields + table.PATH))
-    if (row.kind == table.SPENT) & (leaf >= 0):
+    if (row.kind == table.PROMOTED) & (leaf >= 0):
         snapshot = head_state(pool.snapshots, layer, row.ring, leaf * C.HV + head, C)
         copy_state(snapshot, head_state(pool.ssm, layer, row.slot, head, C), C)
 
 
 def restore_snapshots(buffers: Buffers, rows: Rows) -> None:
     _launch(
-        buffers, _restore_snapshots, rows, len(buffers.config.layers), buffers._mixer.value_heads
+        buffers, _restore_snapshots, rows, len(buffers.config.layers), buffers.mixer.value_heads
     )
 
 
@@ -276,7 +276,7 @@ def _gather_paths(
     layer = tl.program_id(1)
     row, share = _place(rows, shares)
     path = tl.load(row.fields + table.PATH)
-    if (row.kind == table.SPENT) & (path & path + 1 != 0):  # a prefix is in place already
+    if (row.kind == table.PROMOTED) & (path & path + 1 != 0):  # a prefix is in place already
         inputs = block(pool.conv_ring, layer, row.ring, C.dtype, C.aligned)
         _gather_path(inputs, row, path, share, shares, 1, C.taps + C.width, C.conv_dim, C)
         if not C.snapshots:
@@ -299,5 +299,5 @@ def _gather_paths(
 
 
 def gather_paths(buffers: Buffers, rows: Rows) -> None:
-    shares = min(8, -(-buffers._mixer.conv_dim // LINE.value))
+    shares = min(8, -(-buffers.mixer.conv_dim // LINE.value))
     _launch(buffers, _gather_paths, rows, len(buffers.config.layers), shares)

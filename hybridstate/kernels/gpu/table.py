@@ -75,7 +75,7 @@ def zero_padding(
         tl.load(row.fields + table.PAD_FIRST),
         tl.load(row.fields + table.PAD_COUNT),
     )
-    own = tl.where(row.kind & (table.PADDING | table.SPENT) != 0, row.width, 0)
+    own = tl.where(row.kind & (table.PADDING | table.PROMOTED) != 0, row.width, 0)
     for index in range(own + padding):
         token = tl.where(index < own, row.first + index, pad_first + index - own)
         tl.store(element(out, token, head, lanes, DTYPE, False), 0.0, inside)

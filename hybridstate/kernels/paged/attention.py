@@ -258,7 +258,7 @@ def join_segments(
 def move_paths(rows: View, pages: Pages, C: tl.constexpr) -> None:
     """Move a path's nodes together, in order: each lands before every node still to be read."""
     row, layer = load_row(rows, tl.program_id(0)), tl.program_id(1)
-    if (row.kind != table.SPENT) | (tl.load(row.fields + table.SHAPE) != table.TREE):
+    if (row.kind != table.PROMOTED) | (tl.load(row.fields + table.SHAPE) != table.TREE):
         return
     channel = tl.arange(0, C.BD)
     inside, offset = channel < C.dim, tl.program_id(2) * C.dim + channel

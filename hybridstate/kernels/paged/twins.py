@@ -82,7 +82,7 @@ def _softmax_rows(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float
 
 
 def gather_paths(buffers: Buffers, rows: Rows) -> None:
-    for row in rows_of(rows, table.SPENT):
+    for row in rows_of(rows, table.PROMOTED):
         if row.shape != table.TREE or not row.kept:
             continue
         nodes = torch.tensor(row.path(), device=buffers.device)

@@ -16,7 +16,7 @@ PROMPT_BLOCK = 64  # tokens at a time, so that the work stays in the CPU's cache
 
 def load_inputs(buffers: Buffers, layer: int, row: Row, end: int) -> Tensor:
     """The `conv_width - 1` inputs before position `end`, oldest first."""
-    ring, back = buffers["conv_ring"][layer, row.ring], buffers._mixer.conv_width - 1
+    ring, back = buffers["conv_ring"][layer, row.ring], buffers.mixer.conv_width - 1
     return ring.index_select(0, entries(end - back, back, len(ring), ring.device))
 
 

@@ -47,8 +47,8 @@ def begin(buffers: Buffers, staged: Tensor, rows: Rows, replayed: bool) -> None:
     with _editing(buffers, rows) as cursors:
         for row in rows_of(rows, ~table.PADDING):
             cursors.table[row.number, table.POSITION] = cursors.committed[row.ring]
-            if row.kind == table.LOOK:
-                heir, unrun = cursors.table[row.number, table.HEIR], cursors.owed[row.ring]
+            if row.kind == table.FLUSH:
+                heir, unrun = cursors.table[row.number, table.RECEIVER_RING], cursors.owed[row.ring]
                 if heir >= 0 and (
                     unrun == table.OWES_RUN or cursors.faults[row.ring] & table.NOT_RUN
                 ):
@@ -69,11 +69,11 @@ def start_run(buffers: Buffers, rows: Rows) -> None:
         for row in rows_of(rows, ~table.PADDING):
             awaited = table.OWES_PROMOTE if row.kind == table.VERIFY else table.OWES_RUN
             unmoved = cursors.committed[row.ring] == row.position + row.kept
-            if row.kind != table.SPENT and unmoved and cursors.owed[row.ring] & awaited:
+            if row.kind != table.PROMOTED and unmoved and cursors.owed[row.ring] & awaited:
                 cursors.owed[row.ring] &= ~table.OWES_RUN
                 continue
             cursors.flag(row.ring, table.SECOND_RUN)
-            if row.kind != table.SPENT:
+            if row.kind != table.PROMOTED:
                 cursors.table[row.number, table.KIND] = table.PADDING
 
 
@@ -103,7 +103,7 @@ def accept(buffers: Buffers, rows: Rows, accepted: Accepted) -> None:
         None if values is None else dict(enumerate(values.tolist())) for values in accepted[:3]
     ]
     with _editing(buffers, rows) as cursors:
-        for row in rows_of(rows, table.SPENT):
+        for row in rows_of(rows, table.PROMOTED):
             cursors.flag(row.ring, table.SECOND_PROMOTE)
             cursors.table[row.number, table.KEPT : table.PATH + 1] = 0
         for row in rows_of(rows, table.VERIFY):
@@ -117,7 +117,7 @@ def accept(buffers: Buffers, rows: Rows, accepted: Accepted) -> None:
             faults |= table.NOT_RUN * bool(cursors.owed[row.ring] & table.OWES_RUN)
             cursors.flag(row.ring, faults)
             fields, path = cursors.table[row.number], 0 if faults else path
-            fields[table.KIND], fields[table.KEPT] = table.SPENT, path.bit_count()
+            fields[table.KIND], fields[table.KEPT] = table.PROMOTED, path.bit_count()
             fields.view(np.uint32)[table.PATH] = path
             cursors.committed[row.ring] = row.position + path.bit_count()
             cursors.owed[row.ring] = 0

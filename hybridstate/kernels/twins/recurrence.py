@@ -161,7 +161,7 @@ def verify(
         return
     # Every window is `max_width` wide, so that its arithmetic does not depend on its neighbours.
     places = [[row.first + node * (node < row.width) for node in range(size)] for row in batch]
-    window = _load_window(buffers._mixer, weights, inputs, torch.tensor(places, device=out.device))
+    window = _load_window(buffers.mixer, weights, inputs, torch.tensor(places, device=out.device))
     run = _verify_on_ring if buffers.config.rollback == "ring" else _verify_with_snapshots
     results = _finish(weights, window, run(buffers, layer, batch, window))
     for row, result in zip(batch, results.unbind(), strict=True):
@@ -178,7 +178,7 @@ def _verify_on_ring(buffers: Buffers, layer: int, batch: list[Row], window: Wind
             state = state_at(buffers, layer, row, row.position)
             store_state(buffers, layer, row, state, row.position)
     trees = lineage([row.masks() for row in batch], config.max_width, buffers.device)
-    d, out = _solve(buffers._mixer, read, window, trees, buffers["ring_d"].dtype)
+    d, out = _solve(buffers.mixer, read, window, trees, buffers["ring_d"].dtype)
     for index, row in enumerate(batch):
         extend_rings(buffers, layer, row, (d[index], window.k[index], window.g[index]))
     return out
@@ -208,7 +208,7 @@ def _verify_with_snapshots(
 def prefill(
     buffers: Buffers, layer: int, rows: Rows, weights: MixerWeights, inputs: Inputs, out: Tensor
 ) -> None:
-    mixer, size = buffers._mixer, prompt_chunk(buffers.config)
+    mixer, size = buffers.mixer, prompt_chunk(buffers.config)
     chain = torch.ones(1, size, size, dtype=torch.bool, device=buffers.device).tril()
     for row in rows_of(rows, rows.kinds & table.PROMPT):
         state, marks = state_at(buffers, layer, row, row.position), checkpoints(buffers, rows, row)

@@ -19,7 +19,7 @@ def accept_slots(buffers: SlotBuffers, tables: Tables, verdicts: Verdicts) -> No
     count = tables.fields.shape[1]
     given = list(zip(*(by_row(values, count) for values in verdicts), strict=True))
     with editing(buffers, tables) as books:
-        for row in rows_of(Rows(tables.fields[0], 0, 0), table.VERIFY | table.SPENT):
+        for row in rows_of(Rows(tables.fields[0], 0, 0), table.VERIFY | table.PROMOTED):
             fields, path = books.tables[:, row.number], 0
             if (
                 row.kind == table.VERIFY
@@ -27,7 +27,7 @@ def accept_slots(buffers: SlotBuffers, tables: Tables, verdicts: Verdicts) -> No
             ):
                 books.owed[row.ring] = 0
                 path = _commit(books, row, *given[row.number])
-            fields[:, table.KIND], fields[:, table.KEPT] = table.SPENT, path.bit_count()
+            fields[:, table.KIND], fields[:, table.KEPT] = table.PROMOTED, path.bit_count()
             fields.view(np.uint32)[:, table.PATH] = path
 
 
@@ -83,7 +83,7 @@ def _look(books: Books, fields: np.ndarray, slots: list[int], targets: list[int]
     elif ring >= len(books.owners):
         books.report(ring, table.LOST_RING)
     elif books.are_tied(slots, ring):
-        fields[:, table.KIND], fields[:, table.RING] = table.LOOK, ring
+        fields[:, table.KIND], fields[:, table.RING] = table.FLUSH, ring
         fields[:, table.CHECKPOINT_AT] = books.committed[ring]
         if in_place:  # so that a slot which is named twice is folded once
             books.owners[ring, 0] = engine.FOLDED - slots[0]
@@ -99,5 +99,5 @@ def write_slots(buffers: SlotBuffers, tables: Tables, kinds: int) -> None:
             if row.kind == table.COPY:
                 for pool in (own["ssm"][layer], own["conv"][layer]):
                     pool[slot] = pool[row.slot]
-            elif slot >= 0 and (row.kind == table.LOOK or position <= row.position + row.kept):
+            elif slot >= 0 and (row.kind == table.FLUSH or position <= row.position + row.kept):
                 write_state(own, layer, row, position, slot)

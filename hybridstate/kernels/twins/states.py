@@ -127,7 +127,7 @@ def adopt(buffers: Buffers, layer: int, rows: Rows) -> None:
 
 def gather_paths(buffers: Buffers, rows: Rows) -> None:
     rings = [buffers[name] for name in RINGS if name in buffers]
-    for row in rows_of(rows, table.SPENT):
+    for row in rows_of(rows, table.PROMOTED):
         path = row.path()
         if path == list(range(len(path))):
             continue
@@ -138,7 +138,7 @@ def gather_paths(buffers: Buffers, rows: Rows) -> None:
 
 
 def restore_snapshots(buffers: Buffers, rows: Rows) -> None:
-    for row in rows_of(rows, table.SPENT):
+    for row in rows_of(rows, table.PROMOTED):
         if row.kept:
             buffers["ssm"][:, row.slot] = buffers["snapshots"][:, row.ring, row.path()[-1]]
 

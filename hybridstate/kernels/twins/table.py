@@ -32,7 +32,7 @@ class Row:
 
     def path(self) -> list[int]:
         """The nodes of a window that became final."""
-        if self.kind != table.SPENT:
+        if self.kind != table.PROMOTED:
             return list(range(self.kept))
         return [node for node in range(self.width) if self.fields[table.PATH] >> node & 1]
 
@@ -55,7 +55,7 @@ def lineage(masks: Sequence[Sequence[int]], size: int, device: torch.device) -> 
 
 def zero_padding(rows: Rows, out: Tensor) -> None:
     for row in rows.table.tolist():
-        if row[table.KIND] & (table.PADDING | table.SPENT):
+        if row[table.KIND] & (table.PADDING | table.PROMOTED):
             out[row[table.FIRST] :][: row[table.WIDTH]] = 0
         if row[table.PAD_COUNT]:
             out[row[table.PAD_FIRST] :][: row[table.PAD_COUNT]] = 0

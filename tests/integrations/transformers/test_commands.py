@@ -1,0 +1,101 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from integrations.test_transformers_mtp import save_checkpoint
+
+from hybridstate.cli import main
+from tests.harness.tiny_models import greedy, tiny_head, tiny_model, transformers
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """Laid out as Qwen3.5's are: a vision wrapper, with MTP weights and a tokenizer."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    folder = tmp_path_factory.mktemp("checkpoint")
+    save_checkpoint(folder, "qwen3_5_vision", tiny_head("qwen3_5_vision", "cpu"))
+    letters = sorted(ByteLevel.alphabet())
+    tokenizer = transformers.Qwen2Tokenizer({c: n for n, c in enumerate(letters)}, merges=[])
+    tokenizer.chat_template = "<{{ messages[0].content }}>"
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def answer(checkpoint, text):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    return tokenizer.decode(greedy(tiny_model("qwen3_5_vision"), [tokenizer(text).input_ids], 6)[0])
+
+
+def run_script(name, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [name, *arguments])
+        patch.setattr(sys, "path", list(sys.path))
+        runpy.run_path(str(ROOT / name), run_name="__main__")
+
+
+@pytest.mark.parametrize("draft", ["suffix", "mtp", "none", "model"])
+def test_generate_prints_the_plain_text(draft, checkpoint, capsys):
+    choice = ["--draft-model", checkpoint] if draft == "model" else ["--draft", draft]
+    options = ["--prompt", "one", "--prompt", "two", "--max-new-tokens", "6", "--device", "cpu"]
+    assert main(["generate", checkpoint, *choice, *options]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == f"{answer(checkpoint, 'one')}\n\n{answer(checkpoint, 'two')}\n"
+    assert "acceptance length" in printed.err
+
+
+def test_generate_applies_the_chat_template_and_samples(checkpoint, capsys):
+    command = ["generate", checkpoint, "--prompt", "one", "--chat", "--max-new-tokens", "6"]
+    texts = []
+    for options in (["--top-k", "1"], ["--seed", "1"], ["--seed", "1"]):
+        assert main([*command, "--device", "cpu", "--temperature", "1", *options]) == 0
+        texts.append(capsys.readouterr().out.removesuffix("\n"))
+    assert answer(checkpoint, "<one>") == texts[0] != texts[1] == texts[2]
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        (["--prompt", "one"], "cannot load"),
+        (["--prompt", "one", "--top-p", "0.5"], "--temperature"),
+        (["--prompt", "one", "--temperature", "nan"], "temperature"),
+        (["--prompt", "one", "--device", "abacus"], "abacus"),
+    ],
+)
+def test_generate_explains_a_failure_in_one_line(options, message, tmp_path, capsys):
+    assert main(["generate", str(tmp_path), *options]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_the_demo_runs_however_little_it_learns(capsys):
+    assert main(["demo", "--seconds", "1"]) == 0
+    printed = capsys.readouterr().out
+    assert "gave the same tokens" in printed
+    assert "acceptance length" in printed
+    assert "Qwen3.5-9B" in printed
+
+
+def test_the_mtp_example(checkpoint, capsys):
+    run_script("examples/qwen35_mtp.py", checkpoint, "one", "--device", "cpu", "--tokens", "6")
+    assert answer(checkpoint, "<one>") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["own_drafter", "trtllm_worker"])
+def test_the_examples_that_check_themselves(name, capsys):
+    run_script(f"examples/{name}.py")
+    assert "same" in capsys.readouterr().out
+
+
+def test_the_benchmark_measures_each_method(tmp_path):
+    out = tmp_path / "result.json"
+    options = ["--batches", "2", "--steps", "4", "--prompt-tokens", "8", "--device", "cpu"]
+    run_script("benchmarks/generation.py", "--tiny", "--out", str(out), *options)
+    cells = {cell["method"]: cell for cell in json.loads(out.read_text())["cells"]}
+    assert list(cells) == ["ring", "snapshot", "transformers", "plain"]
+    assert all(cell["right_tokens"] for cell in cells.values())
+    assert cells["ring"]["acceptance_length"] > cells["plain"]["acceptance_length"] == 1

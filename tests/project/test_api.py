@@ -1,0 +1,100 @@
+"""The public names and signatures are those of public_api.txt.
+
+After adding to them on purpose: `python -m tests.project.test_api`.
+"""
+
+import ast
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.harness.repository import ROOT
+
+SNAPSHOT = Path(__file__).with_name("public_api.txt")
+MODULES = [
+    "hybridstate",
+    "hybridstate.distributed",
+    "hybridstate.integrations.layouts",
+    "hybridstate.integrations.sglang",
+    "hybridstate.integrations.transformers",
+    "hybridstate.kernels",
+    "hybridstate.parallel",
+    "hybridstate.spec",
+    "hybridstate.testing",
+]
+#: Only the library makes these, so their constructors may change.
+HANDED_OUT = {"Frame", "Offloaded", "Request", "Rows", "SlotStep", "Step"}
+#: Members that the package shares between its own modules.
+INTERNAL = {
+    "Buffers": {"index_of", "kernels", "launched", "mixer", "prepared"},
+    "Mixer": {"channel_decay", "decay_dim", "delta_rule", "sections"},
+    "Rows": {"checkpoints", "kinds", "num_prompts", "table", "trees"},
+}
+
+
+def parameters(function):
+    """Names, kinds and defaults. How annotations print depends on the release of torch."""
+    kept = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if not parameter.name.startswith("_")
+    ]
+    return str(inspect.Signature(kept))
+
+
+def declared(kind):
+    """The names in a class's body, and those that it sets on its instances."""
+    names = {*vars(kind), *inspect.get_annotations(kind)}
+    for node in ast.walk(ast.parse(inspect.getsource(kind))):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            names |= {node.attr} if ast.unparse(node.value) == "self" else set()
+    names.discard("trace_handle")
+    special = {"__call__", "__contains__", "__getitem__"}
+    return {name for name in names if not name.startswith("_") or name in special}
+
+
+def describe_class(name, kind, exported):
+    bases = [base for base in kind.__mro__[1:] if base in exported or base is ValueError]
+    inherited = {ancestor for base in bases for ancestor in base.__mro__}
+    opaque = kind.__name__ in HANDED_OUT or issubclass(kind, Exception)
+    line = name if opaque or getattr(kind, "_is_protocol", False) else name + parameters(kind)
+    yield " < ".join([line, *(base.__name__ for base in bases)])
+
+    ours = [k for k in kind.__mro__ if k.__module__.startswith("hybridstate")]
+    members = set().union(*(declared(k) for k in ours if k not in inherited))
+    for member in sorted(members.difference(*(INTERNAL.get(k.__name__, ()) for k in ours))):
+        value = getattr(kind, member, None)
+        is_method = inspect.isfunction(value) or inspect.ismethod(value)
+        yield f"{name}.{member}{parameters(value) if is_method else ''}"
+
+
+def describe():
+    modules = map(importlib.import_module, MODULES)
+    exports = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    for name, value in exports.items():
+        if inspect.isclass(value):
+            yield from describe_class(name, value, list(exports.values()))
+        else:
+            yield name + (parameters(value) if callable(value) else "")
+
+
+def test_the_public_interface_is_the_recorded_one():
+    pytest.importorskip("transformers")
+    recorded, found = set(SNAPSHOT.read_text().splitlines()), set(describe())
+    assert not sorted(recorded - found), "these were removed or changed, which breaks users"
+    assert not sorted(found - recorded), "these are new; make them private, or record them"
+
+
+def test_the_reference_names_every_export():
+    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    names = [
+        re.match(r"[\w.]+", line)[0].rpartition(".") for line in SNAPSHOT.read_text().splitlines()
+    ]
+    assert not [name for owner, _, name in names if owner in MODULES and name not in words]
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in describe()))

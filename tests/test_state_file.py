@@ -1,0 +1,240 @@
+import hashlib
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from hybridstate import (
+    Attention,
+    CacheConfig,
+    GatedDelta,
+    KimiDelta,
+    Mamba2,
+    RequestState,
+    StateFileError,
+    StepError,
+)
+from hybridstate.testing import relative_error
+from tests.harness.moving import AFTER, BEFORE, advance, assert_same, new_cache
+
+VERSION_1 = Path(__file__).parent / "data" / "state-v1.safetensors"
+GOOD = VERSION_1.read_bytes()
+HEADER_END = 8 + int.from_bytes(GOOD[:8], "little")
+GDN = GatedDelta(2, 2, 16, 16)
+
+
+def config(mixer=GDN, layers=(0, 2), **options):
+    options = {"dtype": torch.float32, "max_step_tokens": 32, **options}
+    return CacheConfig(mixer, layers, max_requests=2, **options)
+
+
+def signed(header, data=GOOD[HEADER_END:]):
+    """A file with this header and a right checksum, made as the documentation says."""
+    text = json.dumps(header).encode()
+    blank = len(text).to_bytes(8, "little") + text + data
+    return blank.replace(b"0" * 64, hashlib.sha256(blank).hexdigest().encode(), 1)
+
+
+def good_header(**metadata):
+    header = json.loads(GOOD[8:HEADER_END])
+    header["__metadata__"] |= {"sha256": "0" * 64, **metadata}
+    return header
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "state.safetensors"
+
+
+@pytest.fixture
+def refused(path, monkeypatch):
+    """Asserts that a file of these bytes is refused, with no tensor allocated."""
+
+    def check(content, match=None):
+        path.write_bytes(content)
+        with monkeypatch.context() as patch, pytest.raises(StateFileError, match=match):
+            patch.setattr(torch, "empty", lambda *args, **options: pytest.fail("allocated"))
+            RequestState.load(path)
+
+    return check
+
+
+def test_the_first_version_still_opens():
+    state, ramp = RequestState.load(VERSION_1), (torch.arange(256) % 251 - 125) / 4
+    keys = ramp[:48].half().view(1, 3, 1, 16)
+    origin = {"mixer": "GatedDelta", "double_beta": "false", "layers": "[0]"}
+    expected = RequestState(
+        *(ramp[:144].bfloat16().view(1, 48, 3), ramp.view(1, 1, 16, 16), 3),
+        keys=keys,
+        values=-keys,
+        origin={**origin, "attention_layers": "[1]"},
+    )
+    assert_same(state, expected)
+    hybrid = config(GatedDelta(1, 1, 16, 16), [0], attention=Attention([1], 1, 16), num_pages=2)
+    cache = new_cache(hybrid)
+    cache.write("a", state)
+    assert torch.equal(cache.read("a").values, -keys.float())
+
+
+@pytest.mark.parametrize("mixer", [GDN, Mamba2(2, 16, 32), KimiDelta(2, 16, 32)], ids=str)
+def test_a_saved_request_goes_on_like_one_left_alone(mixer, path, device):
+    alone, loaded = new_cache(config(mixer), device), new_cache(config(mixer), device)
+    advance(alone, config(mixer), BEFORE)
+    alone.read("a").save(path)
+    loaded.write("a", RequestState.load(path))
+    assert_same(loaded.read("a"), alone.read("a"))
+    outputs = [advance(cache, config(mixer), AFTER) for cache in (loaded, alone)]
+    assert relative_error(*outputs) < 2e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_any_tensors_come_back_and_safetensors_reads_them(dtype, path):
+    ssm = torch.randn(1, 1, 5, 3, dtype=dtype, requires_grad=True).mT
+    for state in (
+        RequestState(torch.ones(1, 1, 1).half().expand(1, 3, 3), ssm, 2**30, origin={"é": '"'}),
+        RequestState(torch.zeros(0, 0, 0), torch.zeros(0, 0, 0, 0, dtype=dtype), 0),
+    ):
+        state.save(str(path))
+        assert_same(RequestState.load(path), state)
+        assert torch.equal(safetensors.torch.load(path.read_bytes())["conv"], state.conv)
+
+
+def test_another_dtype_is_converted_by_value(path):
+    narrow = config(dtype=torch.bfloat16, state_dtype=torch.bfloat16)
+    source, target = new_cache(narrow), new_cache(config())
+    advance(source, narrow, BEFORE)
+    source.read("a").save(path)
+    target.write("a", RequestState.load(path))
+    assert torch.equal(target.read("a").ssm, source.read("a").ssm.float())
+    assert torch.equal(target.read("a").conv, source.read("a").conv.float())
+
+
+@pytest.mark.parametrize(
+    ("other", "difference"),
+    [
+        (config(KimiDelta(2, 16, 16)), "mixer is GatedDelta, not KimiDelta"),
+        (config(Mamba2(2, 16, 16, 2)), "mixer is GatedDelta, not Mamba2"),
+        (config(replace(GDN, double_beta=True)), "double_beta is false, not true"),
+        (config(layers=[2, 0]), r"layers is \[0, 2\], not \[2, 0\]"),
+        (config(GatedDelta(1, 4, 16, 16)), r"shape \[2, 2, 16, 16\].*\[2, 4, 16, 16\]"),
+    ],
+)
+def test_a_state_of_another_model_is_refused_by_name(other, difference, path):
+    source, target = new_cache(config()), new_cache(other)
+    advance(source, config(), BEFORE[:1])
+    source.read("a").save(path)
+    state = RequestState.load(path)
+    with pytest.raises(StepError, match=difference):
+        target.write("a", state)
+    assert target.length("a") == 0
+    if "shape" not in difference:
+        target.write("a", RequestState(state.conv, state.ssm, state.num_tokens))
+        assert target.length("a") == 21
+
+
+def test_a_changed_byte_or_a_cut_is_refused(refused):
+    for place in [*range(HEADER_END), *range(HEADER_END, len(GOOD), 37), len(GOOD) - 1]:
+        refused(GOOD[:place] + bytes([GOOD[place] ^ 1]) + GOOD[place + 1 :])
+    for place in (*range(10), HEADER_END - 1, HEADER_END, HEADER_END + 1024, len(GOOD) - 1):
+        refused(GOOD[:place], "truncated")
+    refused(GOOD + b"\0", "damaged")
+
+
+def test_foreign_newer_and_boastful_files_are_refused(refused, path):
+    path.write_bytes(signed(good_header()))
+    assert RequestState.load(path).num_tokens == 3
+    refused(signed(good_header(version="2")), "version 2.*upgrade")
+    refused(safetensors.torch.save({"ssm": torch.zeros(2)}), "not a state file")
+    refused(b"PK\3\4" + bytes(100), "not a state file")
+    refused((90_000).to_bytes(8, "little") + b"[" * 90_000, "not JSON")
+    for shape, match in (([1, 1, 2**14, 2**14], "truncated"), ([1, 0, 2**62, 2**62], "at most")):
+        header = good_header()
+        ssm = {"dtype": "F32", "shape": shape, "data_offsets": [288, 288 + 2**30]}
+        conv = header["conv"] | {"data_offsets": [0, 288]}
+        refused(signed({"__metadata__": header["__metadata__"], "conv": conv, "ssm": ssm}), match)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text("0-9[]F32", max_size=4),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text("ab", max_size=1), inner),
+    max_leaves=5,
+)
+PLACES = [(name, key) for name, entry in good_header().items() for key in (None, *entry)]
+
+
+@settings(
+    derandomize=True,
+    deadline=None,
+    max_examples=300,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(st.sampled_from(PLACES), JSON | JSON.map(json.dumps), st.booleans())
+def test_a_wrong_header_with_a_right_checksum_raises_only_our_error(path, place, value, remove):
+    header = good_header()
+    owner, key = (header, place[0]) if place[1] is None else (header[place[0]], place[1])
+    owner[key] = value
+    if remove:
+        del owner[key]
+    path.write_bytes(signed(header))
+    try:
+        state = RequestState.load(path)
+    except StateFileError:
+        return
+    assert_same(replace(state, origin=None), replace(RequestState.load(VERSION_1), origin=None))
+
+
+def test_paths_that_are_not_files(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    state = RequestState.load(VERSION_1)
+    for bad in (tmp_path, tmp_path / "pipe", tmp_path / "no" / "folder", "\0", 1, None):
+        for call in (RequestState.load, state.save):
+            with pytest.raises(StateFileError):
+                call(bad)
+    assert os.listdir(tmp_path) == ["pipe"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"conv": None},
+        {"ssm": torch.zeros(2, 1, 16, 16)},
+        {"ssm": torch.zeros(1, 1, 16, 16).int()},
+        {"values": None},
+        {"num_tokens": 4},
+        {"num_tokens": 3.0},
+        {"origin": {"layers": [0]}},
+        {"origin": {"note": "x" * 2**20}},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_state_that_could_not_be_loaded_is_not_saved(change, path):
+    with pytest.raises(StateFileError, match="cannot save"):
+        replace(RequestState.load(VERSION_1), **change).save(path)
+    assert not os.listdir(path.parent)
+
+
+@pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_old_file(error, path, monkeypatch):
+    def fail(descriptor):
+        raise error
+
+    path.write_bytes(GOOD)
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(StateFileError if isinstance(error, OSError) else KeyboardInterrupt):
+        new_cache(config()).read("a").save(path)
+    assert path.read_bytes() == GOOD
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_saving_keeps_a_link_and_the_permissions(path, tmp_path):
+    path.touch(0o600)
+    (tmp_path / "link").symlink_to(path)
+    RequestState.load(VERSION_1).save(tmp_path / "link")
+    assert (RequestState.load(path).num_tokens, path.stat().st_mode & 0o777) == (3, 0o600)
