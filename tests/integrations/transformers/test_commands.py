@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from integrations.test_transformers_mtp import save_checkpoint
 
 from hybridstate.cli import main
 from tests.harness.tiny_models import greedy, tiny_head, tiny_model, transformers
+from tests.integrations.transformers.test_mtp import save_checkpoint
 
 ROOT = Path(__file__).parents[3]
 
