@@ -1,6 +1,7 @@
-"""The public names and signatures are those of public_api.txt.
+"""Every program written against the released interface, public_api.txt, keeps working.
 
-After adding to them on purpose: `python -m tests.project.test_api`.
+New names and new optional arguments are allowed. To record them at a release, run
+`python -m tests.project.test_api`.
 """
 
 import ast
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
+import hybridstate.spec
 from tests.harness.repository import ROOT
+from tests.project.compatibility import breaks
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 MODULES = [
@@ -81,11 +84,16 @@ def describe():
             yield name + (parameters(value) if callable(value) else "")
 
 
-def test_the_public_interface_is_the_recorded_one():
+def test_the_released_interface_still_works():
     pytest.importorskip("transformers")
-    recorded, found = set(SNAPSHOT.read_text().splitlines()), set(describe())
-    assert not sorted(recorded - found), "these were removed or changed, which breaks users"
-    assert not sorted(found - recorded), "these are new; make them private, or record them"
+    assert not list(breaks(SNAPSHOT.read_text().splitlines(), describe()))
+
+
+def test_a_released_protocol_asks_nothing_new_of_those_who_implement_it():
+    recorded = re.findall(r"^[\w.]+", SNAPSHOT.read_text(), re.MULTILINE)
+    for protocol in ("Model", "MTPLayers"):
+        members = declared(getattr(hybridstate.spec, protocol))
+        assert {f"hybridstate.spec.{protocol}.{member}" for member in members} <= set(recorded)
 
 
 def test_the_reference_names_every_export():
