@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 
 from hybridstate.errors import CapacityError, ConfigError, whole_number
+from hybridstate.heads import check_rank, head_range, kv_head_range
 from hybridstate.memory import MemoryPlan, plan_memory
 from hybridstate.mixers import Attention, Mixer, layer_indices
 from hybridstate.model_config import ModelSource, read_model
-from hybridstate.parallel import shard_config
 
 MAX_WIDTH = 32
 MAX_HISTORY = 64
@@ -106,7 +106,15 @@ class CacheConfig:
 
     def shard(self, rank: int, ranks: int) -> "CacheConfig":
         """This config with only the heads that `rank` holds, of `ranks` tensor-parallel ranks."""
-        return shard_config(self, rank, ranks)
+        check_rank(rank, ranks)
+        mixer, attention = self.mixer, self.attention
+        if mixer is not None:
+            heads = head_range(mixer, rank, ranks)
+            mixer = mixer.with_heads(len(heads.keys), len(heads.values))
+        if attention is not None:
+            kv_heads = kv_head_range(attention.kv_heads, rank, ranks)
+            attention = replace(attention, kv_heads=len(kv_heads))
+        return replace(self, mixer=mixer, attention=attention)
 
     def memory(self) -> MemoryPlan:
         """Every buffer that a cache of this config allocates."""
@@ -155,9 +163,9 @@ class CacheConfig:
         for name in ("low_parts", "stochastic_rounding"):
             if not isinstance(getattr(self, name), bool):
                 raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        if not self.low_parts and getattr(self.mixer, "double_beta", False):
+        if not self.low_parts and self.mixer and self.mixer.gates.overshoots:
             raise ConfigError(
-                "with double_beta, a ring's rounding errors do not die out; leave low_parts on"
+                f"with {self.mixer}, a ring's rounding errors do not die out; leave low_parts on"
             )
         if self.stochastic_rounding and self.state_dtype == torch.float32:
             raise ConfigError(

@@ -1,22 +1,49 @@
-"""The memory plan: every buffer that a cache allocates, and nothing else."""
+"""The memory plan: every tensor that a cache holds, on its device and on the host."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 import torch
 
-if TYPE_CHECKING:
-    from hybridstate.config import CacheConfig
+from hybridstate.mixers import Attention, Mixer
 
 #: Columns of a step's table, before one ancestor mask per node.
 ROW_FIELDS = 16
+#: Lists that `promote` may pass to the device, with an entry for each request.
+PROMOTE_FIELDS = 4
 #: Rows of a state that share one `folded` cursor.
 CURSOR_ROWS = 16
 #: Numbers that the prompt kernel keeps per token and head, beside its two matrices.
 PROMPT_SCALARS = 4
 #: Steps that the host may be ahead of the device. The device's reports are this old when read.
 REPORT_LAG = 3
+#: Reads, flushes and copies of states that the host may queue before it waits for the first.
+READS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True, init=False, match_args=False)  # This makes the fields read-only.
+class Sizes(Protocol):
+    """The fields of a `CacheConfig` that decide its plan."""
+
+    mixer: Mixer | None
+    layers: Sequence[int]
+    attention: Attention | None
+    dtype: torch.dtype
+    state_dtype: torch.dtype
+    rollback: Literal["ring", "snapshot"]
+    low_parts: bool
+    max_requests: int
+    max_width: int
+    history: int
+    num_slots: int
+    max_step_tokens: int
+    max_open_steps: int
+    checkpoint_interval: int | None
+    num_pages: int
+    page_size: int
+    max_length: int
 
 
 @dataclass(frozen=True)
@@ -40,23 +67,37 @@ class BufferSpec:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The buffers of one cache on one rank. Printing it gives a table."""
+    """The tensors of one cache on one rank. Printing it gives a table."""
 
+    #: The tensors on the cache's device.
     buffers: tuple[BufferSpec, ...]
-    #: One slot, and one request's share of every buffer that is kept per request.
+    #: One slot, and one request's share of each of `buffers` that is kept per request.
     bytes_per_request: int
+    #: The tensors in host memory, through which the host and the kernels exchange numbers.
+    host_buffers: tuple[BufferSpec, ...] = ()
 
     @property
     def total_bytes(self) -> int:
+        """The bytes on the cache's device."""
         return sum(spec.bytes for spec in self.buffers)
 
+    @property
+    def host_bytes(self) -> int:
+        """The bytes in host memory, which `total_bytes` leaves out."""
+        return sum(spec.bytes for spec in self.host_buffers)
+
     def __str__(self) -> str:
-        lines = [("buffer", "shape", "dtype", "per", "bytes")]
-        for spec in self.buffers:
-            shape, dtype = " x ".join(map(str, spec.shape)), str(spec.dtype).removeprefix("torch.")
-            lines.append((spec.name, shape, dtype, spec.per, f"{spec.bytes:,}"))
-        lines.append(("total", "", "", "", f"{self.total_bytes:,}"))
-        lines.append(("per request", "", "", "", f"{self.bytes_per_request:,}"))
+        def line_of(spec: BufferSpec) -> tuple[str, ...]:
+            shape = " x ".join(map(str, spec.shape))
+            return spec.name, shape, dtype_name(spec.dtype), spec.per, f"{spec.bytes:,}"
+
+        lines = [
+            ("buffer", "shape", "dtype", "per", "bytes"),
+            *map(line_of, self.buffers),
+            ("total", "", "", "", f"{self.total_bytes:,}"),
+            ("per request", "", "", "", f"{self.bytes_per_request:,}"),
+            ("on the host", "", "", "", f"{self.host_bytes:,}"),
+        ]
         widths = [max(len(line[column]) for line in lines) for column in range(5)]
         return "\n".join(
             "  ".join([*map(str.ljust, line[:4], widths), line[4].rjust(widths[4])])
@@ -64,30 +105,39 @@ class MemoryPlan:
         )
 
 
-def prompt_chunk(config: "CacheConfig") -> int:
+#: A kernel sets this when it finds a fault, so that the host can notice without waiting.
+FAULT_ALARM = BufferSpec("fault_alarm", (1,), torch.int32, "cache")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def prompt_chunk(config: Sizes) -> int:
     """Tokens that the prompt kernel solves at once."""
     mixer = config.mixer
     # A decay per channel, and doubled beta, each need a walk through the chunk's tokens.
-    return 16 if mixer and (mixer.channel_decay or getattr(mixer, "double_beta", False)) else 32
+    return 16 if mixer and (mixer.channel_decay or mixer.gates.overshoots) else 32
 
 
-def has_low_parts(config: "CacheConfig") -> bool:
+def has_low_parts(config: Sizes) -> bool:
     return config.low_parts or config.dtype == torch.float32
 
 
-def solve_parts(config: "CacheConfig") -> int:
+def solve_parts(config: Sizes) -> int:
     """The bf16 parts of the matrices that solve a window or a chunk."""
+    mixer = config.mixer
     # A 16-bit state or ring rounds away what a third part adds, unless doubled beta amplifies it.
-    is_fine = config.state_dtype == torch.float32 or getattr(config.mixer, "double_beta", False)
+    is_fine = config.state_dtype == torch.float32 or (mixer and mixer.gates.overshoots)
     return 3 if config.dtype == torch.float32 or (config.low_parts and is_fine) else 2
 
 
-def frame_rows(config: "CacheConfig") -> int:
+def frame_rows(config: Sizes) -> int:
     """Table rows that all of a cache's frames share."""
     return 1024 + 64 * config.max_requests
 
 
-def checkpoint_marks(config: "CacheConfig") -> int:
+def checkpoint_marks(config: Sizes) -> int:
     """Multiples of the interval that one step may cross, given that its start is uncertain."""
     if config.checkpoint_interval is None:
         return 1
@@ -95,21 +145,22 @@ def checkpoint_marks(config: "CacheConfig") -> int:
     return reach // config.checkpoint_interval + 2
 
 
-def pages_per_request(config: "CacheConfig") -> int:
+def pages_per_request(config: Sizes) -> int:
     return min(config.num_pages, -(-config.max_length // config.page_size))
 
 
-def plan_memory(config: "CacheConfig") -> MemoryPlan:
-    return _plan(config, *_state_buffers(config), *_page_buffers(config), *_step_buffers(config))
+def plan_memory(config: Sizes) -> MemoryPlan:
+    """The plan of a cache that owns its states."""
+    buffers = [*_state_buffers(config), *_page_buffers(config), *_step_buffers(config)]
+    return _plan(config, buffers, [*staging_buffers(config).values(), _trace_handles(2)])
 
 
-def plan_slot_memory(config: "CacheConfig", max_groups: int) -> MemoryPlan:
-    """For a cache whose states lie in an engine's pools, which are not part of the plan."""
+def plan_slot_memory(config: Sizes, max_groups: int) -> MemoryPlan:
+    """The plan of a cache whose states lie in an engine's pools, which it leaves out."""
     requests, columns = config.max_requests, ROW_FIELDS + config.max_width
-    # One table more than steps: a fold needs one too.
+    # There is one table more than there are steps, because a fold needs one too.
     tables = (config.max_open_steps + 1, max_groups, requests, columns)
-    return _plan(
-        config,
+    buffers = [
         *(spec for spec in _state_buffers(config) if spec.per != "slot"),
         *(
             BufferSpec(name, (requests,), torch.int32, "request")
@@ -120,24 +171,43 @@ def plan_slot_memory(config: "CacheConfig", max_groups: int) -> MemoryPlan:
         BufferSpec("layer_places", (len(config.layers), 3), torch.int64, "cache"),
         BufferSpec("seal_places", (max_groups,), torch.int64, "cache"),
         BufferSpec("faults", (requests + 1,), torch.int32, "cache"),
-    )
+    ]
+    return _plan(config, buffers, [FAULT_ALARM, _trace_handles(1)])
 
 
-def _plan(config: "CacheConfig", *specs: BufferSpec) -> MemoryPlan:
+def staging_buffers(config: Sizes) -> dict[str, BufferSpec]:
+    """The host's tables, by name. Each holds several copies, which are used in turn."""
+    # A step's table has one more row on the host, where the device reports any fault.
+    table = (config.max_requests + 1, ROW_FIELDS + config.max_width)
+    shapes = {
+        "step_staging": (REPORT_LAG, *table),
+        "promote_staging": (
+            REPORT_LAG + config.max_open_steps,
+            PROMOTE_FIELDS,
+            config.max_requests,
+        ),
+        "read_staging": (READS_IN_FLIGHT, *table),
+    }
+    return {name: BufferSpec(name, shape, torch.int32, "request") for name, shape in shapes.items()}
+
+
+def _trace_handles(count: int) -> BufferSpec:
+    """The one-number tensors that stand for a manager and its buffers in a compiled graph."""
+    return BufferSpec("trace_handles", (count,), torch.int64, "cache")
+
+
+def _plan(config: Sizes, buffers: list[BufferSpec], on_host: list[BufferSpec]) -> MemoryPlan:
     owners = {"slot": config.num_slots, "request": config.max_requests}
-    return MemoryPlan(specs, sum(s.bytes // owners[s.per] for s in specs if s.per in owners))
+    shares = (spec.bytes // owners[spec.per] for spec in buffers if spec.per in owners)
+    return MemoryPlan(tuple(buffers), sum(shares), tuple(on_host))
 
 
-def _state_buffers(config: "CacheConfig") -> list[BufferSpec]:
+def _state_buffers(config: Sizes) -> list[BufferSpec]:
     mixer = config.mixer
     if mixer is None:
         return []
-    layers, width, history, dtype = (
-        len(config.layers),
-        config.max_width,
-        config.history,
-        config.dtype,
-    )
+    layers, width, history = len(config.layers), config.max_width, config.history
+    dtype = config.dtype
     heads, taps = mixer.value_heads, mixer.conv_width - 1
     state = (heads, mixer.value_dim, mixer.key_dim)
 
@@ -172,7 +242,7 @@ def _state_buffers(config: "CacheConfig") -> list[BufferSpec]:
     ]
 
 
-def _page_buffers(config: "CacheConfig") -> list[BufferSpec]:
+def _page_buffers(config: Sizes) -> list[BufferSpec]:
     attention = config.attention
     if attention is None or not (attention.layers and config.num_pages):
         return []
@@ -186,7 +256,7 @@ def _page_buffers(config: "CacheConfig") -> list[BufferSpec]:
     ]
 
 
-def _step_buffers(config: "CacheConfig") -> list[BufferSpec]:
+def _step_buffers(config: Sizes) -> list[BufferSpec]:
     requests, columns = config.max_requests, ROW_FIELDS + config.max_width
     return [
         BufferSpec("committed", (requests,), torch.int32, "request"),
@@ -194,7 +264,7 @@ def _step_buffers(config: "CacheConfig") -> list[BufferSpec]:
         BufferSpec(
             "checkpoint_slots", (requests, checkpoint_marks(config)), torch.int32, "request"
         ),
-        # One table more than steps: reading or flushing a request needs one too.
+        # There is one table more than there are steps, because a read or a flush needs one too.
         BufferSpec(
             "step_rows", (config.max_open_steps + 1, requests, columns), torch.int32, "request"
         ),

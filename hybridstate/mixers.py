@@ -1,14 +1,15 @@
 """The geometry and options of each kind of layer.
 
 Every mixer runs one recurrence per value head, `S ← S·exp(g) + d kᵀ` with output `S q`, on a state
-of shape `[value_dim, key_dim]`. They differ in where `g` and `d` come from.
+of shape `[value_dim, key_dim]`. They differ in where `g` and `d` come from. Only the classes here
+know their options by name: other code asks for `Mixer.gates` or `Mixer.options`.
 """
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -18,6 +19,7 @@ MAX_HEADS = 4096
 MAX_LAYERS = 4096
 HEAD_SIZES = (16, 256)
 CONV_WIDTHS = (2, 8)
+SIZE_NAMES = ("key_heads", "value_heads", "key_dim", "value_dim")
 
 
 def layer_indices(name: str, layers: object) -> tuple[int, ...]:
@@ -43,6 +45,22 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
+class Gates(NamedTuple):
+    """What a mixer's options do to the recurrence. The defaults change nothing."""
+
+    #: Beta is this times `sigmoid(b)`.
+    beta_scale: float = 1.0
+    #: `dt` is clamped to this range.
+    dt_limit: tuple[float, float] = (0.0, math.inf)
+    #: If set, `g = lower_bound * sigmoid(exp(A_log) * (a + dt_bias))`, not `-exp(A_log) * dt`.
+    lower_bound: float | None = None
+
+    @property
+    def overshoots(self) -> bool:
+        """Whether beta can pass 1. Rounding errors then alternate in sign and do not die out."""
+        return self.beta_scale > 1
+
+
 class Mixer:
     """What the cache needs to know of any recurrent layer."""
 
@@ -58,6 +76,19 @@ class Mixer:
     channel_decay: ClassVar[bool] = False
     #: The order of q, k and v along the convolution's channels.
     sections: ClassVar[str] = "qkv"
+    #: The fields that count the key heads and the value heads.
+    _head_fields: ClassVar[tuple[str, str]]
+    #: The fields that change the recurrence, though no shape shows them.
+    _option_fields: ClassVar[tuple[str, ...]]
+
+    @property
+    def gates(self) -> Gates:
+        raise NotImplementedError
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options by name, as a state's `origin` records them."""
+        return {name: getattr(self, name) for name in self._option_fields}
 
     @property
     def conv_dim(self) -> int:
@@ -68,7 +99,7 @@ class Mixer:
         return self.key_dim if self.channel_decay else 1
 
     def split(self, mixed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Views `q, k, v`, each `[..., heads, dim]`, of a convolved `[..., conv_dim]`."""
+        """Split a convolved `[..., conv_dim]` into views `q, k, v`, each `[..., heads, dim]`."""
         keys, values = (self.key_heads, self.key_dim), (self.value_heads, self.value_dim)
         shapes = [values if name == "v" else keys for name in self.sections]
         parts = mixed.split([heads * dim for heads, dim in shapes], dim=-1)
@@ -79,19 +110,24 @@ class Mixer:
             parts[v].unflatten(-1, values),
         )
 
-    def _check_geometry(self, heads: Sequence[str], dims: Sequence[str]) -> None:
-        _set_sizes(self, (1, MAX_HEADS), *heads)
-        _set_sizes(self, HEAD_SIZES, *dims)
-        _set_sizes(self, CONV_WIDTHS, "conv_width")
-        if getattr(self, heads[-1]) % getattr(self, heads[0]):
-            raise ConfigError(
-                f"{type(self).__name__}.{heads[-1]} ({getattr(self, heads[-1])}) must be a whole "
-                f"multiple of {heads[0]} ({getattr(self, heads[0])})"
-            )
+    def with_heads(self, key_heads: int, value_heads: int) -> "Mixer":
+        """The same mixer with other numbers of heads, such as one rank's."""
+        counts = dict(zip(self._head_fields, (key_heads, value_heads), strict=True))
+        return replace(self, **counts)  # type: ignore[type-var]
 
-    def _alias(self, **sizes: int) -> None:
-        for name, size in sizes.items():
-            object.__setattr__(self, name, size)
+    def _set_geometry(self, key_dim_field: str, value_dim_field: str) -> None:
+        """Check the subclass's sizes, and set them under the names that all mixers share."""
+        fields = (*self._head_fields, key_dim_field, value_dim_field)
+        _set_sizes(self, (1, MAX_HEADS), *self._head_fields)
+        _set_sizes(self, HEAD_SIZES, key_dim_field, value_dim_field)
+        _set_sizes(self, CONV_WIDTHS, "conv_width")
+        for name, field in zip(SIZE_NAMES, fields, strict=True):
+            object.__setattr__(self, name, getattr(self, field))
+        if self.value_heads % self.key_heads:
+            raise ConfigError(
+                f"{type(self).__name__}.{fields[1]} ({self.value_heads}) must be a whole "
+                f"multiple of {fields[0]} ({self.key_heads})"
+            )
 
 
 @dataclass(frozen=True)
@@ -106,8 +142,15 @@ class GatedDelta(Mixer):
     _: KW_ONLY
     double_beta: bool = False
 
+    _head_fields = ("key_heads", "value_heads")
+    _option_fields = ("double_beta",)
+
+    @property
+    def gates(self) -> Gates:
+        return Gates(beta_scale=2.0 if self.double_beta else 1.0)
+
     def __post_init__(self) -> None:
-        self._check_geometry(("key_heads", "value_heads"), ("key_dim", "value_dim"))
+        self._set_geometry("key_dim", "value_dim")
         if not isinstance(self.double_beta, bool):
             raise ConfigError(f"double_beta must be True or False, not {self.double_beta!r}")
 
@@ -123,17 +166,17 @@ class Mamba2(Mixer):
     conv_width: int = 4
     dt_limit: tuple[float, float] = (0.0, math.inf)
 
-    delta_rule: ClassVar[bool] = False
-    sections: ClassVar[str] = "vkq"
+    delta_rule = False
+    sections = "vkq"
+    _head_fields = ("groups", "heads")
+    _option_fields = ("dt_limit",)
+
+    @property
+    def gates(self) -> Gates:
+        return Gates(dt_limit=self.dt_limit)
 
     def __post_init__(self) -> None:
-        self._check_geometry(("groups", "heads"), ("head_dim", "state_size"))
-        self._alias(
-            key_heads=self.groups,
-            value_heads=self.heads,
-            key_dim=self.state_size,
-            value_dim=self.head_dim,
-        )
+        self._set_geometry("state_size", "head_dim")
         limit = self.dt_limit
         if not (
             isinstance(limit, Sequence)
@@ -157,11 +200,16 @@ class KimiDelta(Mixer):
     conv_width: int = 4
     gate_lower_bound: float | None = None
 
-    channel_decay: ClassVar[bool] = True
+    channel_decay = True
+    _head_fields = ("heads", "heads")
+    _option_fields = ("gate_lower_bound",)
+
+    @property
+    def gates(self) -> Gates:
+        return Gates(lower_bound=self.gate_lower_bound)
 
     def __post_init__(self) -> None:
-        self._check_geometry(("heads",), ("key_dim", "value_dim"))
-        self._alias(key_heads=self.heads, value_heads=self.heads)
+        self._set_geometry("key_dim", "value_dim")
         bound = self.gate_lower_bound
         if bound is not None:
             if not (_is_number(bound) and -1e38 < bound < 0):

@@ -1,20 +1,19 @@
-"""Tensor and pipeline parallelism as plain values: who holds which heads, and their tensors.
+"""Tensor and pipeline parallelism: slicing a model's tensors for its ranks, and joining them.
 
 Heads never talk to each other, so a rank runs an ordinary cache on its own heads.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from hybridstate.errors import ConfigError, whole_number
-from hybridstate.mixers import MAX_HEADS, KimiDelta, Mamba2, Mixer, MixerWeights, layer_indices
-
-if TYPE_CHECKING:
-    from hybridstate.config import CacheConfig
-    from hybridstate.state import RequestState
+from hybridstate.config import CacheConfig
+from hybridstate.errors import ConfigError
+from hybridstate.heads import HeadRange, check_rank, conv_channels, head_range, kv_head_range
+from hybridstate.mixers import Mixer, MixerWeights, layer_indices
+from hybridstate.state import RequestState
 
 __all__ = [
     "HeadRange",
@@ -31,56 +30,11 @@ __all__ = [
     "slice_weights",
 ]
 
-Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+#: A layer's `x`, `a` and `b`.
+Projections = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
 
-@dataclass(frozen=True)
-class HeadRange:
-    """Some of a mixer's heads, by their numbers in the whole mixer."""
-
-    keys: range
-    values: range
-
-
-def head_range(mixer: Mixer, rank: int, ranks: int) -> HeadRange:
-    """The heads that `rank` holds of the whole `mixer`. Earlier ranks take any extra ones.
-
-    With more ranks than key heads, several ranks repeat a key head and share its value heads.
-    """
-    _check_rank(rank, ranks)
-    if ranks > _checked(mixer).value_heads:
-        raise ConfigError(
-            f"{ranks} ranks cannot share {mixer.value_heads} value heads; use at most that many"
-        )
-    keys, group = kv_head_range(mixer.key_heads, rank, ranks), mixer.value_heads // mixer.key_heads
-    values = range(keys.start * group, keys.stop * group)
-    if ranks > mixer.key_heads:
-        sharers = _share(range(ranks), keys.start, mixer.key_heads)
-        values = _share(values, sharers.index(rank), len(sharers))
-    return HeadRange(keys, values)
-
-
-def kv_head_range(kv_heads: int, rank: int, ranks: int) -> range:
-    """The KV heads that `rank` holds: its share, or one that it repeats if there are too few."""
-    kv_heads = whole_number("kv_heads", kv_heads, 1, MAX_HEADS)
-    _check_rank(rank, ranks)
-    if ranks <= kv_heads:
-        return _share(range(kv_heads), rank, ranks)
-    head = next(head for head in range(kv_heads) if rank in _share(range(ranks), head, kv_heads))
-    return range(head, head + 1)
-
-
-def shard_config(config: "CacheConfig", rank: int, ranks: int) -> "CacheConfig":
-    _check_rank(rank, ranks)
-    mixer, attention = config.mixer, config.attention
-    if mixer is not None:
-        mixer = _resized(mixer, head_range(mixer, rank, ranks))
-    if attention is not None:
-        attention = replace(attention, kv_heads=len(kv_head_range(attention.kv_heads, rank, ranks)))
-    return replace(config, mixer=mixer, attention=attention)
-
-
-def pipeline_stage(config: "CacheConfig", layers: Iterable[int]) -> "CacheConfig":
+def pipeline_stage(config: CacheConfig, layers: Iterable[int]) -> CacheConfig:
     """`config` with only those of its recurrent and attention layers that are among `layers`."""
     kept = set(layer_indices("layers", layers))
     recurrent, attention = [layer for layer in config.layers if layer in kept], config.attention
@@ -114,13 +68,13 @@ def join_weights(mixer: Mixer, parts: Sequence[MixerWeights]) -> MixerWeights:
 
 def slice_inputs(
     mixer: Mixer, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor | None, heads: HeadRange
-) -> Inputs:
+) -> Projections:
     """Copies of the `x, a, b` of `heads`, from those of the whole `mixer`."""
     sliced_b = None if b is None else _slice(mixer, _B, b, heads)
     return _slice(mixer, _X, x, heads), _slice(mixer, _A, a, heads), sliced_b
 
 
-def join_inputs(mixer: Mixer, parts: Sequence[Inputs]) -> Inputs:
+def join_inputs(mixer: Mixer, parts: Sequence[Projections]) -> Projections:
     """The `x, a, b` of the whole `mixer`, from those of every rank in rank order."""
     x, a, b = ([part[index] for part in parts] for index in range(3))
     return _join(mixer, _X, x), _join(mixer, _A, a), _join(mixer, _B, b) if _any(b) else None
@@ -131,11 +85,9 @@ def join_outputs(mixer: Mixer, parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return _join(mixer, _OUTPUT, parts)
 
 
-def slice_state(
-    config: "CacheConfig", state: "RequestState", rank: int, ranks: int
-) -> "RequestState":
+def slice_state(config: CacheConfig, state: RequestState, rank: int, ranks: int) -> RequestState:
     """A copy of what `config.shard(rank, ranks)` holds of a state of the whole `config`."""
-    _check_rank(rank, ranks)
+    check_rank(rank, ranks)
     sliced: dict[str, Any] = {}
     if config.mixer is not None:
         heads = head_range(config.mixer, rank, ranks)
@@ -149,7 +101,7 @@ def slice_state(
     return replace(state, **sliced)
 
 
-def join_states(config: "CacheConfig", parts: Sequence["RequestState"]) -> "RequestState":
+def join_states(config: CacheConfig, parts: Sequence[RequestState]) -> RequestState:
     """The state of the whole `config`, from that of every rank in rank order."""
     ranks, lengths = _count(parts), [part.num_tokens for part in parts]
     if len(set(lengths)) > 1:
@@ -165,19 +117,6 @@ def join_states(config: "CacheConfig", parts: Sequence["RequestState"]) -> "Requ
             held = [[kv_head_range(_kv_heads(config), rank, ranks)] for rank in range(ranks)]
             joined[name] = _merge(name, tensors, _KV_DIM, held)
     return replace(parts[0], **joined)
-
-
-def conv_channels(mixer: Mixer, heads: HeadRange) -> list[range]:
-    """The channels of `heads` in the whole `mixer`'s convolution: one run in each section."""
-    runs, start = [], 0
-    for section in mixer.sections:
-        if section == "v":
-            held, total, width = heads.values, mixer.value_heads, mixer.value_dim
-        else:
-            held, total, width = heads.keys, mixer.key_heads, mixer.key_dim
-        runs.append(range(start + held.start * width, start + held.stop * width))
-        start += total * width
-    return runs
 
 
 def _value_heads(mixer: Mixer, heads: HeadRange) -> list[range]:
@@ -269,17 +208,13 @@ def _check_size(label: str, tensor: object, dim: int, runs: list[range]) -> torc
     return tensor
 
 
-def _check_rank(rank: int, ranks: int) -> None:
-    whole_number("rank", rank, 0, whole_number("ranks", ranks, 1, MAX_HEADS) - 1)
-
-
 def _count(parts: Sequence[object]) -> int:
     if not parts:
         raise ConfigError("there is nothing to join; pass one part for each rank")
     return len(parts)
 
 
-def _kv_heads(config: "CacheConfig") -> int:
+def _kv_heads(config: CacheConfig) -> int:
     if config.attention is None:
         raise ConfigError("the state has keys and values; pass a config that has their attention")
     return config.attention.kv_heads
@@ -296,24 +231,3 @@ def _is_part(heads: object, whole: HeadRange) -> bool:
     first, last, group = heads.values[0], heads.values[-1], len(whole.values) // len(whole.keys)
     keys = range(first // group, last // group + 1)
     return heads == HeadRange(keys, whole.values[first : last + 1])
-
-
-def _share(items: range, index: int, count: int) -> range:
-    size, extra = divmod(len(items), count)
-    start = index * size + min(index, extra)
-    return items[start : start + size + (index < extra)]
-
-
-def _checked(mixer: Mixer) -> Mixer:
-    if not isinstance(mixer, Mixer):
-        raise ConfigError(f"mixer must be a GatedDelta, Mamba2 or KimiDelta, not {mixer!r}")
-    return mixer
-
-
-def _resized(mixer: Mixer, heads: HeadRange) -> Mixer:
-    keys, values = len(heads.keys), len(heads.values)
-    if isinstance(mixer, Mamba2):
-        return replace(mixer, groups=keys, heads=values)
-    if isinstance(mixer, KimiDelta):
-        return replace(mixer, heads=values)
-    return replace(mixer, key_heads=keys, value_heads=values)  # type: ignore[type-var]

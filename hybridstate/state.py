@@ -11,8 +11,6 @@ from hybridstate import state_file
 from hybridstate.config import MAX_LENGTH, CacheConfig
 from hybridstate.errors import StepError, whole_number
 
-#: Fields of a mixer that a state's shapes do not show, and that sharding does not change.
-_OPTIONS = ("double_beta", "dt_limit", "gate_lower_bound")
 _LAYOUTS = {
     "conv": "[layers, conv_dim, conv_width - 1]",
     "ssm": "[layers, value_heads, value_dim, key_dim]",
@@ -54,8 +52,7 @@ def tensors_of(state: RequestState) -> dict[str, torch.Tensor]:
 def origin_of(config: CacheConfig, paged: bool) -> dict[str, str]:
     """The `origin` of a state from this config, with attention's keys and values if `paged`."""
     mixer = config.mixer
-    facts = {name: getattr(mixer, name) for name in _OPTIONS if hasattr(mixer, name)}
-    facts["layers"] = config.layers
+    facts = {**(mixer.options if mixer else {}), "layers": config.layers}
     if paged and config.attention is not None:
         facts["attention_layers"] = config.attention.layers
     kind = type(mixer).__name__ if mixer else "none"

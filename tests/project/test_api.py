@@ -33,7 +33,15 @@ HANDED_OUT = {"Frame", "Offloaded", "Request", "Rows", "SlotStep", "Step"}
 #: Members that the package shares between its own modules.
 INTERNAL = {
     "Buffers": {"index_of", "kernels", "launched", "mixer", "prepared"},
-    "Mixer": {"channel_decay", "decay_dim", "delta_rule", "sections"},
+    "Mixer": {
+        "channel_decay",
+        "decay_dim",
+        "delta_rule",
+        "gates",
+        "options",
+        "sections",
+        "with_heads",
+    },
     "Rows": {"checkpoints", "kinds", "num_prompts", "table", "trees"},
 }
 

@@ -11,7 +11,6 @@ from tests.harness.repository import PACKAGE, ROOT, SOURCES, run
 
 #: From the bottom up. A module may import its own level and those before it.
 LEVELS = [
-    {"config", "errors", "memory", "mixers", "model_config", "parallel", "state", "state_file"},
     {"kernels"},
     {"pools"},
     {"managers"},
@@ -21,7 +20,9 @@ LEVELS = [
     {"integrations"},
     {"cli", "__main__"},
 ]
-LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}
+#: Whatever is not listed there is a plain value, such as a config or a state, and lies lowest.
+LEVEL = {path.relative_to(PACKAGE).with_suffix("").parts[0]: 0 for path in SOURCES}
+LEVEL |= {name: number for number, names in enumerate(LEVELS, 1) for name in names}
 #: Packages that may be missing, and the only places that import them.
 CONFINED = {
     "triton": ("kernels/gpu/", "kernels/paged/attention.py"),
