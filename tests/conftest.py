@@ -17,7 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def speed_up_interpreter():
-    """Triton patches its language anew at every helper call; once per launch and module will do."""
+    """Triton patches its language at every helper call, but once per launch and module will do."""
     from triton.runtime import interpreter
 
     patch, run, patched = interpreter._patch_lang, interpreter.InterpretedFunction.run, {}
@@ -51,13 +51,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def device():
+    """Where a test of a whole model puts it. A test of a cache takes a `case` instead."""
     return "cuda" if ON_GPU else "cpu"
 
 
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    """Keyword arguments for a manager: the torch twins on the CPU, then the Triton kernels."""
-    if request.param == "triton" and not HAS_TRITON:
-        pytest.skip("needs Triton")
-    on_gpu = request.param == "triton" and ON_GPU
-    return {"backend": request.param, "device": "cuda" if on_gpu else "cpu"}
+@pytest.fixture
+def stall():
+    """A function that keeps the current CUDA stream busy for a number of clock cycles."""
+    return torch.cuda._sleep

@@ -164,14 +164,14 @@ def test_bad_arguments_are_refused(argv, capsys):
 
 
 def test_a_worker_outlives_a_crash_and_a_hang():
-    worker = Worker(timeout=120)
+    worker, impatient = Worker(timeout=120), Worker(timeout=0.05)
     try:
         assert worker.run(partial(os._exit, 1))["failed"] == "its process died"
         assert worker.run(partial(dict, us=1))["us"] == 1
-        worker._timeout = 0.05
-        assert "no result after" in worker.run(partial(time.sleep, 60))["failed"]
+        assert "no result after" in impatient.run(partial(time.sleep, 60))["failed"]
     finally:
         worker.close()
+        impatient.close()
 
 
 def absent(repeats):

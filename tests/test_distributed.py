@@ -32,7 +32,14 @@ from hybridstate.distributed import transfer_state
 from hybridstate.parallel import join_outputs, join_states, slice_state
 from hybridstate.state import origin_of, shapes_of
 from hybridstate.testing import relative_error
-from tests.harness.moving import AFTER, BEFORE, advance, assert_same, new_cache
+from tests.harness.catalogue import Case
+from tests.harness.token_driver import (
+    STARTED,
+    TokenDriver,
+    assert_same_state,
+    continue_request,
+    start_request,
+)
 
 MIXERS = [GatedDelta(4, 8, 16, 32), Mamba2(6, 16, 32, 2), Mamba2(5, 16, 16), KimiDelta(5, 16, 16)]
 CONFIGS = [CacheConfig(m, [0, 2], 1, dtype=torch.float32, max_step_tokens=32) for m in MIXERS]
@@ -87,21 +94,22 @@ def two_then_three(rank, folder):
     results = []
     for config in CONFIGS:
         shard = (rank, 2) if rank < 2 else (rank - 2, 3)
-        cache = new_cache(config.shard(*shard))
+        driver = TokenDriver(Case(config.shard(*shard))(), shard=(config, *shard))
         if rank < 2:
-            advance(cache, config, BEFORE, *shard)
-            assert transfer_state(config, cache.read("a"), [0, 1], [2, 3, 4]) is None
+            state = start_request(driver).check("a")
+            assert transfer_state(config, state, [0, 1], [2, 3, 4]) is None
         else:
-            cache.write("a", transfer_state(config, None, [0, 1], [2, 3, 4]))
-        results.append((advance(cache, config, AFTER, *shard), cache.read("a")))
+            state = transfer_state(config, None, [0, 1], [2, 3, 4])
+            driver.allocate("a")
+            driver.write("a", state, driver.expect(STARTED))
+        results.append((continue_request(driver), driver.check("a")))
     return results
 
 
 def test_a_sent_request_goes_on_like_one_left_alone_on_one_rank(launch):
     for config, *ranks in zip(CONFIGS, *launch(two_then_three, 5), strict=True):
-        alone = new_cache(config)
-        advance(alone, config, BEFORE)
-        output, state = advance(alone, config, AFTER), alone.read("a")
+        alone = start_request(TokenDriver(Case(config)()))
+        output, state = continue_request(alone), alone.check("a")
         for team in (ranks[:2], ranks[2:]):
             outputs, states = zip(*team, strict=True)
             joined = join_states(config, states)
@@ -133,7 +141,7 @@ def every_regrouping(rank, folder):
                 received = transfer_state(config, sent, senders, receivers, group=group)
                 assert (received is None) == (wanted is None)
                 if wanted is not None:
-                    assert_same(received, wanted)
+                    assert_same_state(received, wanted)
                     moves += 1
     return moves
 
@@ -168,13 +176,13 @@ def test_when_ranks_disagree_all_raise_and_the_group_lives_on(launch):
     assert all("differ in their model, their lists" in error for error in model + order)
     assert all("[5, 6] tokens" in error for error in length)
     assert all(error.startswith("ConfigError") for errors in local for error in errors)
-    assert_same(good[2], random_state(CONFIG))
+    assert_same_state(good[2], random_state(CONFIG))
 
 
 def with_a_failing_receiver(rank, folder, fail, timeout):
     """Rank 2 fails once the ranks have agreed, and before it has the state."""
-    cache, exchange, calls = new_cache(CONFIG), dist.batch_isend_irecv, []
-    advance(cache, CONFIG, BEFORE)
+    cache = start_request(TokenDriver(Case(CONFIG)())).cache
+    exchange, calls = dist.batch_isend_irecv, []
 
     def failing(operations):
         calls.append(operations)
@@ -188,8 +196,8 @@ def with_a_failing_receiver(rank, folder, fail, timeout):
         transfer_state(CONFIG, sent if rank == 0 else None, [0], [1, 2], timeout=timeout)
     seconds = time.monotonic() - start
     (folder / f"gave up {rank}").touch()
-    assert_same(sent, before)
-    assert_same(cache.read("a"), before)
+    assert_same_state(sent, before)
+    assert_same_state(cache.read("a"), before)
     return seconds
 
 

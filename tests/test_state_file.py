@@ -21,7 +21,14 @@ from hybridstate import (
     StepError,
 )
 from hybridstate.testing import relative_error
-from tests.harness.moving import AFTER, BEFORE, advance, assert_same, new_cache
+from tests.harness.catalogue import Case, cases
+from tests.harness.token_driver import (
+    STARTED,
+    TokenDriver,
+    assert_same_state,
+    continue_request,
+    start_request,
+)
 
 VERSION_1 = Path(__file__).parent / "data" / "state-v1.safetensors"
 GOOD = VERSION_1.read_bytes()
@@ -32,6 +39,16 @@ GDN = GatedDelta(2, 2, 16, 16)
 def config(mixer=GDN, layers=(0, 2), **options):
     options = {"dtype": torch.float32, "max_step_tokens": 32, **options}
     return CacheConfig(mixer, layers, max_requests=2, **options)
+
+
+def new_cache(config):
+    cache = Case(config)()
+    cache.allocate("a")
+    return cache
+
+
+def started_state(config):
+    return start_request(TokenDriver(Case(config)())).check("a")
 
 
 def signed(header, data=GOOD[HEADER_END:]):
@@ -75,22 +92,22 @@ def test_the_first_version_still_opens():
         values=-keys,
         origin={**origin, "attention_layers": "[1]"},
     )
-    assert_same(state, expected)
+    assert_same_state(state, expected)
     hybrid = config(GatedDelta(1, 1, 16, 16), [0], attention=Attention([1], 1, 16), num_pages=2)
     cache = new_cache(hybrid)
     cache.write("a", state)
     assert torch.equal(cache.read("a").values, -keys.float())
 
 
+@cases("recurrent-only", interpret=())
 @pytest.mark.parametrize("mixer", [GDN, Mamba2(2, 16, 32), KimiDelta(2, 16, 32)], ids=str)
-def test_a_saved_request_goes_on_like_one_left_alone(mixer, path, device):
-    alone, loaded = new_cache(config(mixer), device), new_cache(config(mixer), device)
-    advance(alone, config(mixer), BEFORE)
-    alone.read("a").save(path)
-    loaded.write("a", RequestState.load(path))
-    assert_same(loaded.read("a"), alone.read("a"))
-    outputs = [advance(cache, config(mixer), AFTER) for cache in (loaded, alone)]
-    assert relative_error(*outputs) < 2e-6
+def test_a_saved_request_goes_on_like_one_left_alone(case, mixer, path):
+    alone, loaded = (TokenDriver(Case(config(mixer), case.backend)()) for _ in range(2))
+    start_request(alone).check("a").save(path)
+    loaded.allocate("a")
+    loaded.write("a", RequestState.load(path), loaded.expect(STARTED))
+    assert_same_state(loaded.check("a"), alone.check("a"))
+    assert relative_error(continue_request(loaded), continue_request(alone)) < 2e-6
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
@@ -101,18 +118,17 @@ def test_any_tensors_come_back_and_safetensors_reads_them(dtype, path):
         RequestState(torch.zeros(0, 0, 0), torch.zeros(0, 0, 0, 0, dtype=dtype), 0),
     ):
         state.save(str(path))
-        assert_same(RequestState.load(path), state)
+        assert_same_state(RequestState.load(path), state)
         assert torch.equal(safetensors.torch.load(path.read_bytes())["conv"], state.conv)
 
 
 def test_another_dtype_is_converted_by_value(path):
     narrow = config(dtype=torch.bfloat16, state_dtype=torch.bfloat16)
-    source, target = new_cache(narrow), new_cache(config())
-    advance(source, narrow, BEFORE)
-    source.read("a").save(path)
+    state, target = started_state(narrow), new_cache(config())
+    state.save(path)
     target.write("a", RequestState.load(path))
-    assert torch.equal(target.read("a").ssm, source.read("a").ssm.float())
-    assert torch.equal(target.read("a").conv, source.read("a").conv.float())
+    assert torch.equal(target.read("a").ssm, state.ssm.float())
+    assert torch.equal(target.read("a").conv, state.conv.float())
 
 
 @pytest.mark.parametrize(
@@ -126,16 +142,14 @@ def test_another_dtype_is_converted_by_value(path):
     ],
 )
 def test_a_state_of_another_model_is_refused_by_name(other, difference, path):
-    source, target = new_cache(config()), new_cache(other)
-    advance(source, config(), BEFORE[:1])
-    source.read("a").save(path)
-    state = RequestState.load(path)
+    started_state(config()).save(path)
+    state, target = RequestState.load(path), new_cache(other)
     with pytest.raises(StepError, match=difference):
         target.write("a", state)
     assert target.length("a") == 0
     if "shape" not in difference:
         target.write("a", RequestState(state.conv, state.ssm, state.num_tokens))
-        assert target.length("a") == 21
+        assert target.length("a") == len(STARTED)
 
 
 def test_a_changed_byte_or_a_cut_is_refused(refused):
@@ -187,7 +201,9 @@ def test_a_wrong_header_with_a_right_checksum_raises_only_our_error(path, place,
         state = RequestState.load(path)
     except StateFileError:
         return
-    assert_same(replace(state, origin=None), replace(RequestState.load(VERSION_1), origin=None))
+    assert_same_state(
+        replace(state, origin=None), replace(RequestState.load(VERSION_1), origin=None)
+    )
 
 
 def test_paths_that_are_not_files(tmp_path):

@@ -1,12 +1,12 @@
-"""The configs that the core's tests share, since each one costs a compilation on a GPU.
+"""The configs that the tests share, and how a test chooses among them and the back ends.
 
+Each config costs a compilation on a GPU, so reuse one where you can.
 `python -m tests.harness.catalogue` compiles them all side by side, before a test run.
 """
 
 import importlib.util
 import multiprocessing
 import os
-import zlib
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -15,7 +15,15 @@ import torch
 
 from benchmarks import accuracy
 from benchmarks.accuracy import BF16, FP16, FP32, sized
-from hybridstate import GatedDelta, KimiDelta, Mamba2, RecurrentCacheManager
+from hybridstate import (
+    Attention,
+    CacheConfig,
+    GatedDelta,
+    HybridCacheManager,
+    KimiDelta,
+    Mamba2,
+    RecurrentCacheManager,
+)
 
 ON_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -50,7 +58,29 @@ UNUSUAL = {
         stochastic_rounding=True,
     ),
 }
+#: The configs that are held to the numerical contract.
 CONFIGS = COMMON | UNUSUAL | accuracy.CONFIGS
+
+#: Layer 1 is of both kinds.
+HYBRID = CacheConfig(
+    GatedDelta(1, 2, 16, 16),
+    [0, 1],
+    max_requests=4,
+    dtype=FP32,
+    max_step_tokens=1024,
+    attention=Attention([1, 2], 2, 16),
+    page_size=4,
+    num_pages=64,
+)
+#: Tiny configs for tests of the bookkeeping, one for each mix of layers that a cache may have.
+BY_LAYERS = {
+    "hybrid": HYBRID,
+    "recurrent-only": replace(HYBRID, attention=None),
+    "attention-only": replace(HYBRID, mixer=None, layers=[]),
+    "no-layers": CacheConfig(None, [], 4),
+}
+KINDS = ("hybrid", "recurrent-only", "attention-only")
+
 #: The interpreter runs heads one after another, so only the unusual configs keep several there.
 ONE_HEAD = {GDN: GatedDelta(1, 1, 32, 16), MAMBA: Mamba2(1, 16, 32), KDA: KimiDelta(1, 16, 16)}
 RINGS = ("gdn", "mamba", "kda")
@@ -58,19 +88,27 @@ SNAPSHOTS = tuple(f"{name}-snapshot" for name in RINGS)
 
 
 class Case:
-    """A config on a back end. Calling it makes a cache, with any changes to the config."""
+    """A config on a back end: the torch twins on the CPU, or the Triton kernels.
 
-    def __init__(self, name, backend):
-        self.name, self.backend = name, backend
+    `config` is a name from this catalogue, or a `CacheConfig` for a test that needs its own shapes.
+    Triton runs on the GPU if there is one, and otherwise under its interpreter.
+    """
+
+    def __init__(self, config, backend="torch"):
+        self.name, self.backend = config if isinstance(config, str) else "own", backend
         self.device = "cuda" if ON_GPU and backend == "triton" else "cpu"
         self.interpreted = backend == "triton" and not ON_GPU
-        self.config = CONFIGS[name]
-        if self.interpreted:
+        self.config = (CONFIGS | BY_LAYERS)[config] if isinstance(config, str) else config
+        if self.interpreted and self.name in CONFIGS:
             mixer = ONE_HEAD.get(self.config.mixer, self.config.mixer)
             self.config = replace(self.config, mixer=mixer, layers=[3], max_requests=4)
 
-    def __call__(self, manager=RecurrentCacheManager, **changes):
-        return manager(replace(self.config, **changes), self.device, backend=self.backend)
+    def __call__(self, manager=None, **changes):
+        """An empty cache, with these changes to the config. It has pages if the config has."""
+        config = replace(self.config, **changes)
+        paged = config.attention is not None and config.num_pages
+        manager = manager or (HybridCacheManager if paged else RecurrentCacheManager)
+        return manager(config, self.device, backend=self.backend)
 
     def __repr__(self):
         return f"{self.name}-{self.backend}"
@@ -78,25 +116,33 @@ class Case:
 
 def case_list(names, interpret):
     """Each config on the twins and on a GPU. The interpreter is slow, and gets only `interpret`."""
+    assert set(interpret) <= set(names), "the interpreter may only get configs that the twins get"
     kernels = (names if ON_GPU else interpret) if HAS_TRITON else ()
     return [Case(name, "torch") for name in names] + [Case(name, "triton") for name in kernels]
 
 
 def cases(*names, interpret=None):
-    """Parametrise a test's `case`. By default the interpreter gets one config, chosen by name."""
-    names = names or tuple(COMMON)
+    """Run a test once for each of these configs and back ends, which it takes as `case`.
 
-    def decorate(test):
-        turn = names[zlib.crc32(test.__name__.encode()) % len(names)]
-        chosen = case_list(names, [turn] if interpret is None else interpret)
-        return pytest.mark.parametrize("case", chosen, ids=repr)(test)
+    Without a GPU, Triton's interpreter gets the configs in `interpret`, or else the first one.
+    """
+    return _parametrize(case_list(names, names[:1] if interpret is None else interpret))
 
-    return decorate
+
+def triton_cases(*names, interpret=None):
+    """Like `cases`, for a test that could not fail on the twins."""
+    chosen = case_list(names, names[:1] if interpret is None else interpret)
+    return _parametrize([case for case in chosen if case.backend == "triton"])
 
 
 def gpu_cases(*names):
-    chosen = [Case(name, "triton") for name in names or COMMON]
-    return lambda test: pytest.mark.gpu(pytest.mark.parametrize("case", chosen, ids=repr)(test))
+    """Like `cases`, for a test that needs a GPU."""
+    parametrize = _parametrize([Case(name, "triton") for name in names])
+    return lambda test: pytest.mark.gpu(parametrize(test))
+
+
+def _parametrize(chosen):
+    return pytest.mark.parametrize("case", chosen, ids=repr)
 
 
 def compile_kernels(name):

@@ -14,7 +14,12 @@ from hybridstate.integrations.layouts import (
 )
 from hybridstate.state import origin_of
 from hybridstate.testing import relative_error
-from tests.harness.moving import BEFORE, advance, assert_same, new_cache
+from tests.harness.catalogue import Case
+from tests.harness.token_driver import (
+    TokenDriver,
+    assert_same_state,
+    start_request,
+)
 
 GDN = GatedDelta(1, 2, 16, 32)
 OPTIONS = {"dtype": torch.float32, "max_requests": 1, "max_step_tokens": 32}
@@ -37,9 +42,8 @@ TOKENS = torch.arange(3, 27)[None] * 5 % 64
 
 def some_state(mixer):
     config = CacheConfig(mixer, [1, 3], **OPTIONS)
-    cache = new_cache(config)
-    advance(cache, config, BEFORE)
-    return replace(cache.read("a"), origin=origin_of(config, False)), config
+    state = start_request(TokenDriver(Case(config)())).check("a")
+    return replace(state, origin=origin_of(config, False)), config
 
 
 def tiny_model(name):
@@ -86,7 +90,7 @@ def test_transformers_goes_on_from_a_converted_state(name):
         rebuilt.update(theirs.layers[1].keys, theirs.layers[1].values, 1)
     state = from_transformers(theirs, config, 20)
     to_transformers(state, config, rebuilt)
-    assert_same(from_transformers(rebuilt, config, 20), state)
+    assert_same_state(from_transformers(rebuilt, config, 20), state)
     for tokens in (TOKENS[:, 20:21], TOKENS[:, 21:]):
         assert relative_error(run(model, tokens, rebuilt), run(model, tokens, theirs)) < 1e-6
 
@@ -131,20 +135,20 @@ def test_flash_linear_attention(mixer, state_v_first):
         with pytest.raises(StepError, match="another model or layout"):
             from_fla(layers, config, 26, state_v_first=not state_v_first)
     assert torch.equal(windows[0, :, 1:], state.conv[1])
-    assert_same(from_fla(layers, config, 26, state_v_first=state_v_first), state)
+    assert_same_state(from_fla(layers, config, 26, state_v_first=state_v_first), state)
     ssm.zero_()
     assert state.ssm[1].any()
 
 
 def test_vllm():
     state, config = some_state(GDN)
-    assert_same(from_vllm(to_vllm(state, config), config, 26), state)
+    assert_same_state(from_vllm(to_vllm(state, config), config, 26), state)
     layers = to_vllm(state, config, num_spec=3)
     assert layers[3][0].shape == (6, GDN.conv_dim)
     assert torch.equal(layers[3][0][:3], state.conv[1].T)
     assert torch.equal(layers[3][1], state.ssm[1])
     moved = {number: (conv.roll(2, 0), ssm) for number, (conv, ssm) in layers.items()}
-    assert_same(from_vllm(moved, config, 26, num_accepted=3), state)
+    assert_same_state(from_vllm(moved, config, 26, num_accepted=3), state)
     for blocks, accepted, match in (
         (moved, None, "pass num_accepted"),
         (moved, 5, "from 1 to 4"),

@@ -88,7 +88,8 @@ class StridedDriver(Driver):
             for view, values in zip(views, tokens, strict=True):
                 assert values is None or torch.equal(view, values)
             for target in (mixed, out):
-                assert (~target._base.isnan()).sum() == target.numel()
+                wide = target.new_empty(0).set_(target.untyped_storage())
+                assert (~wide.isnan()).sum() == target.numel()
             results.append((mixed, out))
         return results
 

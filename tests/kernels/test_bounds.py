@@ -7,9 +7,11 @@ import torch
 from hybridstate import Attention, HybridCacheManager, SlotCacheManager, StepError, Verify
 from hybridstate.testing import workloads
 from hybridstate.testing.slot_driver import SlotDriver
-from tests.harness.catalogue import HAS_TRITON, ON_GPU, Case
+from tests.harness.catalogue import ON_GPU, Case
 
-pytestmark = pytest.mark.skipif(ON_GPU or not HAS_TRITON, reason="on a GPU, use compute-sanitizer")
+triton = pytest.importorskip("triton")
+tl = triton.language
+pytestmark = pytest.mark.skipif(ON_GPU, reason="on a GPU, use compute-sanitizer")
 
 
 @pytest.fixture
@@ -44,6 +46,17 @@ def strays(monkeypatch):
     watch("create_masked_load", 0)
     watch("create_masked_store", 1)
     return found
+
+
+def test_an_access_past_the_end_is_seen(strays):
+    memory = np.zeros(8, np.float32)
+    triton.jit(add_one_to_eight)[(1,)](torch.from_numpy(memory[:7]))
+    assert strays == [memory[7:].ctypes.data] * 2
+
+
+def add_one_to_eight(pointer):
+    places = pointer + tl.arange(0, 8)
+    tl.store(places, tl.load(places) + 1)
 
 
 @pytest.mark.parametrize("name", ["gdn-width1", "kda-bounded", "mamba-snapshot"])

@@ -67,7 +67,7 @@ def test_a_long_run_does_not_drift(case):
     workloads.long_run(case(layers=[3]), 32768 if whole else 2048).finish()
 
 
-@cases(*RINGS)
+@cases(*RINGS, interpret=["mamba"])
 def test_a_window_whose_log_decay_sums_below_minus_1000(case):
     driver = Driver(case(), edit_weights=lambda weights: weights.A_log.fill_(math.log(4)))
     driver.allocate("a")
@@ -80,7 +80,7 @@ def test_a_window_whose_log_decay_sums_below_minus_1000(case):
     driver.finish()
 
 
-@cases("gdn", "kda")
+@cases("gdn", "kda", interpret=["kda"])
 def test_the_cursor_one_short_breaks_the_contract(case, monkeypatch):
     cache = case()
     accept = cache.buffers.kernels.accept

@@ -52,7 +52,7 @@ class SumProbe:
         return total
 
 
-@cases("mamba", "mamba-snapshot")
+@cases("mamba", "mamba-snapshot", interpret=["mamba-snapshot"])
 def test_sum_probe_after_a_step_without_drafts(case):
     probe = SumProbe(case)
     assert probe.step(Verify("a", 4), num_accepted=[4]) == 15
@@ -61,7 +61,7 @@ def test_sum_probe_after_a_step_without_drafts(case):
     assert probe.step(Verify("a", 4), num_accepted=[4]) == 511
 
 
-@cases("mamba", "mamba-snapshot")
+@cases("mamba", "mamba-snapshot", interpret=["mamba-snapshot"])
 def test_sum_probe_through_trees_rejections_and_a_fold(case):
     probe = SumProbe(case)
     assert probe.step(Verify("a", 4, TREE), leaves=[3]) == 0b1101
@@ -83,7 +83,7 @@ def test_prompt_decode_and_verify_clamp_dt_alike(case, a, dt):
     assert total == pytest.approx(dt * 4095, rel=1e-6)
 
 
-@cases(*COMMON)
+@cases(*COMMON, interpret=["mamba"])
 def test_window_probe(case):
     cache = case(layers=[3])
     Driver(cache).allocate("a")
@@ -103,7 +103,7 @@ def test_window_probe(case):
     assert cache.read("a").conv[0].unique(dim=0).tolist() == [[10, 30, 40]]
 
 
-@cases("gdn", "kda", "gdn-snapshot")
+@cases("gdn", "kda", "gdn-snapshot", interpret=["kda"])
 @pytest.mark.parametrize("row", [Extend("a", 1), Extend("a", 9)], ids=["decode", "prompt"])
 def test_beta_is_not_rounded_to_bf16(case, row):
     cache = case(layers=[3])
@@ -117,7 +117,7 @@ def test_beta_is_not_rounded_to_bf16(case, row):
     assert cache.read("a").ssm[0, 0, 0, 0].item() == pytest.approx(0.62245935, rel=2e-5)
 
 
-@cases("gdn", "mamba", "kda-snapshot")
+@cases("gdn", "mamba", "kda-snapshot", interpret=["mamba"])
 def test_the_convolution_rounds_to_nearest(case):
     driver = Driver(case())
     driver.allocate("a", "b")

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from hybridstate import (
-    CacheConfig,
     ConfigError,
     Extend,
     RecurrentCacheManager,
@@ -90,7 +89,7 @@ def test_a_wrong_buffer_is_refused(case, spoil):
         case(Careless)
 
 
-@cases(*COMMON)
+@cases(*COMMON, interpret=["kda-snapshot"])
 def test_an_engine_keeps_states_in_slots_that_have_no_ring(case):
     driver = Driver(cache := case(max_requests=1, num_slots=8))
     driver.allocate("a", slot=6)
@@ -114,7 +113,7 @@ def test_an_engine_keeps_states_in_slots_that_have_no_ring(case):
     driver.finish()
 
 
-@cases(*COMMON)
+@cases(*COMMON, interpret=["mamba"])
 def test_an_engine_runs_its_own_prompt_kernel_on_borrowed_buffers(case):
     driver = Driver(cache := case())
     driver.allocate("draft", "short", "long")
@@ -247,8 +246,9 @@ def test_the_kernels_treat_a_slot_out_of_range_as_padding_and_report_it(case):
     engine.check()
 
 
-def test_every_call_works_on_a_cache_without_a_mixer(backend):
-    driver = Driver(cache := RecurrentCacheManager(CacheConfig(None, [], 4), **backend))
+@cases("no-layers")
+def test_every_call_works_on_a_cache_without_a_mixer(case):
+    driver = Driver(cache := case())
     driver.allocate("a", "b")
     driver.step([Extend("a", 300), Verify("b", 4, TREE)], [4], on_device=True)
     driver.fork("b", "c")

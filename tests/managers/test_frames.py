@@ -230,7 +230,7 @@ def metadata(sequences, contexts):
     return SimpleNamespace(num_seqs=sequences, num_contexts=contexts)
 
 
-@cases(*COMMON)
+@cases(*COMMON, interpret=["mamba-snapshot"])
 def test_update_mamba_states_on_mixed_and_context_only_batches(case):
     driver, cache = start(case, *"dcba")
     slots = driver.tensor([*map(cache.slot, "abcd"), 99, 99])  # its tensors have spare entries

@@ -11,7 +11,8 @@ from hybridstate import Extend, RecurrentCacheManager, Verify
 from hybridstate.testing.driver import Driver, cut
 from hybridstate.testing.replay import Replay
 from hybridstate.testing.workloads import random_counts, random_row, typical
-from tests.harness.catalogue import COMMON, CONFIGS, cases, gpu_cases
+from tests.harness.catalogue import COMMON, CONFIGS, cases, gpu_cases, triton_cases
+from tests.harness.compilations import compiled_after
 
 
 @cases(*COMMON, interpret=())
@@ -107,24 +108,10 @@ def test_serving_allocates_nothing(case):
     assert requested("allocated") == before
 
 
-def compiled_after_warmup(cache, monkeypatch):
-    """A list that gains each kernel compiled from now on."""
-    from triton import knobs
-    from triton.runtime.jit import JITFunction
-
-    for kernel in gc.get_objects():  # forget what earlier tests compiled
-        if type(kernel) is JITFunction:
-            kernel.device_caches.clear()
-    cache.warmup()
-    compiled = []
-    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job["repr"]))
-    return compiled
-
-
 @gpu_cases(*COMMON)
 def test_nothing_compiles_after_warmup(case, monkeypatch):
     traffic = Traffic(case)
-    compiled = compiled_after_warmup(traffic.cache, monkeypatch)
+    compiled = compiled_after(traffic.cache.warmup, monkeypatch)
     traffic.serve()
     traffic.cache.read(0)
     assert compiled == []
@@ -134,7 +121,7 @@ def test_nothing_compiles_after_warmup(case, monkeypatch):
 def test_no_batch_size_compiles_after_warmup(case, monkeypatch):
     driver = Driver(case(layers=[3], max_requests=500))
     cache, tokens = driver.cache, driver.upload(driver.draw("any", 500)[0])
-    compiled = compiled_after_warmup(cache, monkeypatch)
+    compiled = compiled_after(cache.warmup, monkeypatch)
     for count in range(1, 501):
         cache.allocate(count)
         step = cache.begin_step([Extend(name, 1) for name in cache.requests])
@@ -150,19 +137,21 @@ def test_few_launches_are_remembered(case, monkeypatch):
     assert 0 < len(cache.buffers.launched) <= 5
 
 
-@cases("gdn", "mamba-snapshot", interpret=())
-def test_warmup_leaves_requests_as_they_are(case):
-    driver = Driver(case())
-    driver.allocate(*range(8))
-    driver.step([Extend(name, 3) for name in range(8)])
-    driver.cache.warmup()
-    driver.step([Verify(0, 4)], [2])
+@triton_cases("gdn", "mamba-snapshot")
+def test_warmup_leaves_requests_as_they_are(case, monkeypatch):
+    """The padding that it runs names ring 0 and slot 0, so those must be in use."""
+    driver = Driver(case(max_requests=1))
+    driver.allocate("a")
+    driver.step([Extend("a", 3)])
+    compiled = compiled_after(driver.cache.warmup, monkeypatch)
+    driver.step([Verify("a", 4)], [2])
     driver.finish()
+    assert compiled == []
 
 
 @gpu_cases("gdn", "mamba-snapshot")
 @pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
-def test_the_host_may_run_far_ahead_on_another_stream(case, graph):
+def test_the_host_may_run_far_ahead_on_another_stream(case, graph, stall):
     """The device stalls while steps with lists of counts queue up; no staging may be reused."""
     driver, rng = Driver(case()), random.Random(4)
     driver.allocate(*range(4))
@@ -177,7 +166,7 @@ def test_the_host_may_run_far_ahead_on_another_stream(case, graph):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(24):
-            torch.cuda._sleep(5_000_000)
+            stall(5_000_000)
             rows = [random_row(rng, name, 8) for name in rng.sample(range(4), 3)]
             trial, counts = driver.begin(rows, replay and replay.frame), random_counts(rng, rows)
             span = slice(trial.step.num_tokens)

@@ -5,17 +5,30 @@ import sys
 
 import pytest
 
-from hybridstate import ConfigError, HybridCacheManager, RecurrentCacheManager
+from hybridstate import ConfigError, HybridCacheManager, RecurrentCacheManager, Verify
 from hybridstate.spec import Drafter, SuffixDrafter
 from hybridstate.testing import SCENARIOS, check_drafter
 from tests.harness.catalogue import COMMON, Case, case_list, cases
 from tests.managers.machine import PAGES
 
-NAMES = list(COMMON)
+#: The interpreter runs each scenario on one config. That is "gdn" unless it is named here.
+INTERPRETED = {
+    "reused_slot_starts_from_zero": "kda-snapshot",
+    "short_prompts_are_final": "mamba",
+    "prompts_may_be_cut_anywhere": "kda",
+    "padding_touches_nothing": "gdn-snapshot",
+    "rows_do_not_affect_each_other": "mamba-snapshot",
+    "a_step_without_drafts_forgets_the_last_count": "kda-snapshot",
+    "counts_follow_the_steps_rows": "mamba",
+    "an_old_step_spares_a_slots_new_owner": "kda",
+    "promote_comes_exactly_once": "gdn-snapshot",
+    "copies_include_unfolded_tokens": "mamba-snapshot",
+    "an_aborted_step_keeps_nothing": "kda-snapshot",
+}
 RUNS = [
     pytest.param(scenario, case, id=f"{scenario.__name__}-{case}")
-    for number, scenario in enumerate(SCENARIOS)
-    for case in case_list(NAMES, [NAMES[(number + 5) % len(NAMES)]])
+    for scenario in SCENARIOS
+    for case in case_list(COMMON, [INTERPRETED.get(scenario.__name__, "gdn")])
 ]
 
 
@@ -59,7 +72,9 @@ class KeepsOldState(RecurrentCacheManager):
 
 class KeepsEveryDraft(RecurrentCacheManager):
     def promote(self, step, num_accepted=None, leaves=None):
-        super().promote(step, leaves=[row.width - 1 for row in step.rows if row._waits])
+        super().promote(
+            step, leaves=[row.width - 1 for row in step.rows if isinstance(row, Verify)]
+        )
 
 
 class ForksStaleState(RecurrentCacheManager):
