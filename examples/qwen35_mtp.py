@@ -25,6 +25,9 @@ prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return
 
 stats = Stats()
 drafter = MTPDrafter(load_mtp(model), depth=3)  # top_k=2 would draft trees
-(answer,) = generate(model, [prompt], arguments.tokens, drafter, stats=stats)
+# A small checkpoint's config names only the end of a text. Its tokenizer names the end of a turn.
+ends = model.generation_config.eos_token_id
+ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+(answer,) = generate(model, [prompt], arguments.tokens, drafter, stats=stats, stop_tokens=ends)
 print(tokenizer.decode(answer, skip_special_tokens=True))
 print(f"{stats.new_tokens} tokens, acceptance length {stats.acceptance_length:.2f}")

@@ -5,12 +5,17 @@ from dataclasses import dataclass
 
 import torch
 
-from hybridstate.errors import ConfigError, StepError, whole_number
-from hybridstate.spec.sampling import Sampling, draw
-from hybridstate.spec.tensors import Integers, integers
+from hybridstate.errors import StepError, whole_number
+from hybridstate.spec.sampling import Sampling, check_sampling, draw, uniform_noise
+from hybridstate.spec.tensors import Integers, integers, token_ids
 from hybridstate.spec.tree import Tree
 
 StopTokens = torch.Tensor | Sequence[int]
+#: How far from 1 a draft's probabilities may sum. Rounding to 16 bits stays well within it.
+SUM_TOLERANCE = 0.02
+NOT_PROBABILITIES = (
+    "must sum to 1 over the vocabulary; pass probabilities, not logits or log-probabilities"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +51,8 @@ def accept_greedy(
     """
     drafts = _draft_tokens(draft_tokens)
     targets = integers("target_tokens", target_tokens, drafts.shape, drafts.device)
-    return _accept(drafts, targets, _tree(parents, drafts), None, widths, stop_tokens, remaining)
+    present = None if widths is None else _in_row(drafts, widths)
+    return _accept(drafts, targets, _tree(parents, drafts), present, stop_tokens, remaining)
 
 
 def accept_sampled(
@@ -68,28 +74,54 @@ def accept_sampled(
     independently from a known distribution, pass that as its row of `draft_probs` (same shape;
     the root's is unused), and more are accepted. Chance comes from `generator`, or from `noise`,
     `[B, T, 2]` uniform in [0, 1), which lets a CUDA graph take it as an input.
+
+    Where the logits are not finite, the run ends with the token -1. `draft_probs` that do not sum
+    to 1 are refused on a CPU. On a GPU that would wait, so their row keeps nothing.
     """
     drafts = _draft_tokens(draft_tokens)
-    tree = _tree(parents, drafts)
-    if not isinstance(sampling, Sampling | None):
-        raise ConfigError(f"sampling must be a Sampling or None, not {sampling!r}")
+    tree, present = _tree(parents, drafts), _in_row(drafts, widths)
+    check_sampling(sampling)
     _check_floats("target_logits", target_logits, drafts, None)
     if noise is None:
-        noise = torch.rand(*drafts.shape, 2, generator=generator, device=drafts.device)
+        noise = uniform_noise(len(drafts), drafts.shape[1], generator, drafts.device)
     _check_floats("noise", noise, drafts, 2)
-    weights = (sampling or Sampling()).probabilities(target_logits)
+    if noise.element_size() < 4:
+        raise StepError("16-bit noise is too coarse for rare tokens; draw it as torch.float32")
     if draft_probs is not None:
         _check_floats("draft_probs", draft_probs, drafts, target_logits.shape[-1])
-        _reject(weights, drafts, draft_probs, tree, noise[..., 0], _in_row(drafts, widths))
-    eligible = None
+        drawn = present if tree is None else present & (tree.parents >= 0)
+        sound = sums_to_one(draft_probs, drawn)
+        if drafts.device.type == "cpu" and not sound.all():
+            raise StepError(f"draft_probs {NOT_PROBABILITIES}")
+        present = present & sound
+    weights = (sampling or Sampling()).probabilities(target_logits)
+    targets, allowed = sample_targets(drafts, weights, tree, draft_probs, noise, present)
+    return _accept(drafts, targets, tree, allowed, stop_tokens, remaining)
+
+
+def sums_to_one(draft_probs: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
+    """`[B, 1]`: whether every present node after the root comes with a distribution."""
+    near = (draft_probs[:, 1:].sum(-1, dtype=torch.float32) - 1).abs() < SUM_TOLERANCE
+    return (near >= present[:, 1:]).all(1, keepdim=True)
+
+
+def sample_targets(
+    drafts: torch.Tensor,
+    weights: torch.Tensor,
+    tree: Tree | None,
+    draft_probs: torch.Tensor | None,
+    noise: torch.Tensor,
+    present: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The token drawn from `weights` after each node, and the nodes that may be accepted."""
+    if draft_probs is not None:
+        _reject(weights, drafts, draft_probs, tree, noise[..., 0], present)
     if tree is not None:
-        # Twins have draws of their own, and taking the luckier would favour the drafts.
-        twins = (drafts[..., None] == drafts[:, None]) & (
-            tree.parents[..., None] == tree.parents[:, None]
-        )
-        eligible = ~twins.tril(-1).any(-1)
-    targets = draw(weights, noise[..., 1])
-    return _accept(drafts, targets, tree, eligible, widths, stop_tokens, remaining)
+        # Siblings with one token have draws of their own. Taking the luckier would favour drafts.
+        siblings = tree.parents[..., None] == tree.parents[:, None]
+        repeated = (siblings & (drafts[..., None] == drafts[:, None])).tril(-1).any(-1)
+        present = present & ~repeated
+    return draw(weights, noise[..., 1]), present
 
 
 def _reject(
@@ -126,15 +158,15 @@ def _reject(
         weights.scatter_(1, index, after[:, None])
 
 
-def _accept(
+def accepted_path(
     drafts: torch.Tensor,
     targets: torch.Tensor,
     tree: Tree | None,
-    eligible: torch.Tensor | None,
-    widths: Integers | None,
+    allowed: torch.Tensor | None,
     stop_tokens: StopTokens,
     remaining: Integers | int | None,
-) -> Acceptance:
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each row's count, leaf and path. A leaf or a node beyond the count has no meaning."""
     nodes = torch.arange(drafts.shape[1], device=drafts.device)
     depths = nodes if tree is None else tree.depths
     if tree is None:
@@ -149,10 +181,8 @@ def _accept(
         for stop in token_ids("stop_tokens", stop_tokens):
             good &= drafts != stop
     good[:, :1].fill_(True)
-    if eligible is not None:
-        good &= eligible
-    if widths is not None:
-        good &= _in_row(drafts, widths)
+    if allowed is not None:
+        good &= allowed
     if isinstance(remaining, int):
         good &= depths < whole_number("remaining", remaining, 0, 2**31 - 1, StepError)
     elif remaining is not None:
@@ -160,33 +190,29 @@ def _accept(
 
     if tree is None:
         counts = good.cumprod(1).sum(1)
-        leaves, path = counts - 1, nodes.expand_as(drafts)
-    else:
-        alive = (good[:, None] | ~tree.mask).all(-1) & tree.mask[..., 0]
-        counts, leaves = (depths + 1).where(alive, 0).max(1)
-        on_path = tree.mask.gather(1, leaves[:, None, None].expand(-1, 1, len(nodes)))[:, 0]
-        path = nodes.where(on_path, len(nodes) - 1).sort().values
+        return counts, counts - 1, nodes.expand_as(drafts)
+    alive = (good[:, None] | ~tree.mask).all(-1) & tree.mask[..., 0]
+    counts, leaves = (depths + 1).where(alive, 0).max(1)
+    on_path = tree.mask.gather(1, leaves[:, None, None].expand(-1, 1, len(nodes)))[:, 0]
+    return counts, leaves, nodes.where(on_path, len(nodes) - 1).sort().values
+
+
+def _accept(
+    drafts: torch.Tensor,
+    targets: torch.Tensor,
+    tree: Tree | None,
+    allowed: torch.Tensor | None,
+    stop_tokens: StopTokens,
+    remaining: Integers | int | None,
+) -> Acceptance:
+    counts, leaves, path = accepted_path(drafts, targets, tree, allowed, stop_tokens, remaining)
+    if tree is not None:
         leaves = leaves.where(counts > 0, -1)
-    kept = nodes < counts[:, None]
+    kept = torch.arange(drafts.shape[1], device=drafts.device) < counts[:, None]
     tokens = targets.gather(1, path).where(kept, -1)
     bonus = tokens.gather(1, (counts.long() - 1).clamp(min=0)[:, None])[:, 0]
     results = (counts, leaves, path.where(kept, -1), bonus, tokens)
     return Acceptance(*(result.to(drafts.dtype) for result in results))
-
-
-def token_ids(name: str, tokens: object, vocab_size: int = 2**31) -> list[int]:
-    """`tokens` as a list of ids below `vocab_size`."""
-    if hasattr(tokens, "tolist"):
-        tokens = tokens.tolist()
-    if not isinstance(tokens, Sequence | set | frozenset) or isinstance(tokens, str):
-        raise StepError(f"{name} must be a list of token ids, not a {type(tokens).__name__}")
-    label = f"each token of {name}"
-    return [
-        token
-        if type(token) is int and 0 <= token < vocab_size
-        else whole_number(label, token, 0, vocab_size - 1, StepError)
-        for token in tokens
-    ]
 
 
 def _draft_tokens(draft_tokens: Integers) -> torch.Tensor:

@@ -1,101 +1,143 @@
-"""A step's decoding rows: whatever a drafter returned, checked and laid out for the model."""
+"""A step's decoding rows: whatever a drafter returned, checked and laid out for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from hybridstate.errors import StepError, whole_number
 from hybridstate.pools.staging import upload
-from hybridstate.spec.accept import token_ids
 from hybridstate.spec.drafter import Draft
 from hybridstate.spec.request import Request
-from hybridstate.spec.tensors import integers
+from hybridstate.spec.runner import Batch
+from hybridstate.spec.tensors import integers, token_ids
+
+# The columns of `DecodeBatch.table`. Guesses that came from the host follow the root.
+FIRST, WIDTH, REMAINING, ROOT = range(4)
 
 
-@dataclass(frozen=True)
-class DecodeBatch:
-    """Acceptance works on a grid of `[rows, width]`, and the model on the rows packed."""
+@dataclass(kw_only=True)
+class DecodeBatch(Batch):
+    """The decoding rows on the device. A row of zeros is padding."""
 
+    #: All that the host knows of each row, in one tensor so that one copy uploads it.
+    table: torch.Tensor
+    #: `[rows, width - 1]`: guesses that came from the device.
+    guesses: torch.Tensor | None = None
+    #: `[rows, width, vocabulary]`: what the guesses were drawn from.
+    probs: torch.Tensor | None = None
+    #: `[rows, width, 2]`, for a worker that samples.
+    noise: torch.Tensor | None = None
+
+
+class Drafted(NamedTuple):
+    """The decoding rows as the host sees them."""
+
+    batch: DecodeBatch
+    #: The tokens in each row, and the most that a row of this batch could have.
     widths: list[int]
     width: int
-    #: Per row: `numbers`, and perhaps `drafts`, `parents` and `probs`. See `Grid`.
-    inputs: dict[str, torch.Tensor]
-
-
-def decode_batch(
-    requests: Sequence[Request], draft: object, width: int, vocab_size: int, device: torch.device
-) -> DecodeBatch:
-    inputs: dict[str, torch.Tensor] = {}
-    guesses: list[list[int]]
-    if isinstance(draft, Draft):
-        widths, inputs = _device_draft(draft, len(requests), width, vocab_size, device)
-        guesses, columns = [[]] * len(requests), 0
-    else:
-        guesses = _host_draft(draft, len(requests), width, vocab_size)
-        widths = [1 + len(guess) for guess in guesses]
-        width = width if max(widths) > 1 else 1
-        columns = width - 1
-    numbers, start = [], 0
-    for request, size, guess in zip(requests, widths, guesses, strict=True):
-        padding = [0] * (columns - len(guess))
-        numbers.append([start, size, request.remaining, request.output[-1], *guess, *padding])
-        start += size
-    inputs["numbers"] = upload(numbers, device)
-    return DecodeBatch(widths, width, inputs)
+    #: What is wrong with each bad draft, by row. Such a row holds only its root.
+    faults: dict[int, str]
 
 
 class Grid:
-    """The device's view of a `DecodeBatch`. A row of zeros is padding."""
+    """A `DecodeBatch` as `[rows, width]` cells for acceptance, and packed for the model."""
 
-    def __init__(self, numbers: torch.Tensor, drafts: torch.Tensor | None) -> None:
-        self.widths, self.remaining = numbers[:, 1], numbers[:, 2]
-        self.tokens = numbers[:, 3:] if drafts is None else torch.cat([numbers[:, 3:], drafts], 1)
-        nodes = torch.arange(self.tokens.shape[1], device=numbers.device)
-        self.real = nodes < self.widths[:, None]
-        #: Where each cell is among the packed tokens.
-        self.places = (numbers[:, :1] + nodes).where(self.real, 0).flatten()
+    def __init__(self, batch: DecodeBatch) -> None:
+        table, guesses = batch.table, batch.guesses
+        self.remaining, known = table[:, REMAINING], table[:, ROOT:]
+        self.tokens = known if guesses is None else torch.cat([known, guesses], 1)
+        nodes = torch.arange(self.tokens.shape[1], device=table.device)
+        #: Whether each cell holds a token, and where that is among the packed tokens.
+        self.present = nodes < table[:, WIDTH, None]
+        self.places = (table[:, FIRST, None] + nodes).where(self.present, 0).flatten()
 
     def packed(self, length: int) -> torch.Tensor:
-        places = self.places.where(self.real.flatten(), length)
+        places = self.places.where(self.present.flatten(), length)
         return self.tokens.new_zeros(length + 1).scatter_(0, places, self.tokens.flatten())[:length]
 
 
-def _host_draft(draft: object, rows: int, width: int, vocab_size: int) -> list[list[int]]:
-    if not isinstance(draft, Sequence) or len(draft) != rows:
-        raise StepError(f"draft() must return a Draft, or {rows} lists of tokens: one per request")
-    guesses = [token_ids("a draft", guess, vocab_size) for guess in draft]
-    if (longest := max(map(len, guesses))) >= width:
-        raise StepError(
-            f"a draft has {longest} tokens, and the drafter's width of {width} allows {width - 1}; "
-            "draft fewer or raise width"
-        )
-    return guesses
+class DraftReader:
+    """Turns what `Drafter.draft` returned into rows. It raises only if the whole is malformed."""
 
+    def __init__(self, width: int, vocab_size: int, device: torch.device) -> None:
+        self._width, self._vocab_size, self._device = width, vocab_size, device
 
-def _device_draft(
-    draft: Draft, rows: int, width: int, vocab_size: int, device: torch.device
-) -> tuple[list[int], dict[str, torch.Tensor]]:
-    tokens = integers("Draft.tokens", draft.tokens, (rows, None), device)
-    size = whole_number("the width of Draft.tokens", tokens.shape[1], 1, width, StepError)
-    widths = [size] * rows
-    if draft.widths is not None:
-        widths = [whole_number("each of Draft.widths", n, 1, size, StepError) for n in draft.widths]
-        if len(widths) != rows:
-            raise StepError(f"Draft.widths has {len(widths)} entries for {rows} requests")
-    # A token outside the vocabulary would stop the device. Any other guess is as safe as the next.
-    inputs = {"drafts": tokens[:, 1:].long().clamp(0, vocab_size - 1)}
-    if draft.parents is not None and width > 1:
-        inputs["parents"] = integers("Draft.parents", draft.parents, (rows, size), device).long()
-    if draft.probs is not None:
-        shape = (rows, size, vocab_size)
-        if not isinstance(draft.probs, torch.Tensor) or draft.probs.shape != shape:
-            raise StepError(f"Draft.probs must be a tensor of shape {list(shape)}")
-        inputs["probs"] = draft.probs
-    if size < width:  # one shape, so one graph
-        inputs = {name: _widen(tensor, width - size) for name, tensor in inputs.items()}
-    return widths, inputs
+    def read(self, requests: Sequence[Request], draft: object) -> Drafted:
+        if isinstance(draft, Draft):
+            return self._from_device(requests, draft)
+        if not isinstance(draft, Sequence) or len(draft) != len(requests):
+            raise StepError(
+                f"draft() must return a Draft, or {len(requests)} lists of tokens: one per request"
+            )
+        guesses, faults = [], {}
+        for row, guess in enumerate(draft):
+            try:
+                guesses.append(self._checked(guess))
+            except StepError as error:
+                guesses.append([])
+                faults[row] = str(error)
+        widths = [1 + len(guess) for guess in guesses]
+        width = self._width if max(widths) > 1 else 1
+        table = self._table(requests, widths, guesses, width - 1)
+        return Drafted(DecodeBatch(table=table), widths, width, faults)
 
+    def _checked(self, guess: object) -> list[int]:
+        tokens = token_ids("a draft", guess, self._vocab_size)
+        if len(tokens) >= self._width:
+            raise StepError(
+                f"a draft has {len(tokens)} tokens, and the drafter's width of {self._width} "
+                f"allows {self._width - 1}; draft fewer or raise width"
+            )
+        return tokens
 
-def _widen(tensor: torch.Tensor, columns: int) -> torch.Tensor:
-    return torch.cat([tensor, tensor.new_zeros(len(tensor), columns, *tensor.shape[2:])], 1)
+    def _from_device(self, requests: Sequence[Request], draft: Draft) -> Drafted:
+        rows, device = len(requests), self._device
+        tokens = integers("Draft.tokens", draft.tokens, (rows, None), device)
+        size = whole_number("the width of Draft.tokens", tokens.shape[1], 1, self._width, StepError)
+        widths, faults = [size] * rows, {}
+        if draft.widths is not None:
+            given = draft.widths.tolist() if hasattr(draft.widths, "tolist") else draft.widths
+            if not isinstance(given, Collection) or len(given) != rows:
+                raise StepError(f"Draft.widths must be a list of {rows} numbers: one per request")
+            for row, width in enumerate(given):
+                try:
+                    widths[row] = whole_number("each of Draft.widths", width, 1, size, StepError)
+                except StepError as error:
+                    widths[row], faults[row] = 1, str(error)
+        table = self._table(requests, widths, [[]] * rows, 0)
+        if self._width == 1:
+            return Drafted(DecodeBatch(table=table), widths, 1, faults)
+        # A token outside the vocabulary would stop the device. Any other guess is safe.
+        guesses = self._widen(tokens[:, 1:].long().clamp(0, self._vocab_size - 1), size)
+        batch = DecodeBatch(table=table, guesses=guesses)
+        if draft.parents is not None:
+            parents = integers("Draft.parents", draft.parents, (rows, size), device)
+            batch.parents = self._widen(parents.long(), size)
+        if (probs := draft.probs) is not None:
+            shape = (rows, size, self._vocab_size)
+            is_floats = isinstance(probs, torch.Tensor) and probs.is_floating_point()
+            if not is_floats or probs.shape != shape:
+                raise StepError(f"Draft.probs must be a float tensor of shape {list(shape)}")
+            batch.probs = self._widen(probs.to(device), size)
+        return Drafted(batch, widths, self._width, faults)
+
+    def _widen(self, tensor: torch.Tensor, size: int) -> torch.Tensor:
+        """Pad a narrow draft to the drafter's width, so that one graph serves every draft."""
+        if size == self._width:
+            return tensor
+        padding = tensor.new_zeros(len(tensor), self._width - size, *tensor.shape[2:])
+        return torch.cat([tensor, padding], 1)
+
+    def _table(
+        self, requests: Sequence[Request], widths: list[int], guesses: list[list[int]], columns: int
+    ) -> torch.Tensor:
+        cells, first = [], 0
+        for request, width, guess in zip(requests, widths, guesses, strict=True):
+            cells += [first, width, request.remaining, request.output[-1], *guess]
+            cells += [0] * (columns - len(guess))
+            first += width
+        return upload(np.array(cells, np.int64).reshape(len(requests), -1), self._device)

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
+from hybridstate.config import MAX_WIDTH
+from hybridstate.errors import ConfigError, whole_number
 from hybridstate.spec.request import Request
-
-if TYPE_CHECKING:
-    from hybridstate.spec.worker import SpecWorker
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +49,15 @@ class Drafter:
     #: Whether the hooks get the target's hidden states.
     needs_hidden: bool = False
 
-    def attach(self, worker: "SpecWorker") -> None:
-        """A worker takes this drafter on: the time to size buffers by `worker.cache.config`."""
+    def attach(self, worker: Any) -> None:
+        """A `SpecWorker` takes this drafter on. Size any buffers by `worker.cache.config`."""
+
+    def warmup(self, rows: int) -> Draft | None:
+        """Prepare for batches of `rows` requests. `SpecWorker.warmup` calls it for each size.
+
+        If `draft` returns a `Draft`, return one of the same form here, with any tokens.
+        """
+        return None
 
     def draft(self, requests: Sequence[Request]) -> Draft | Sequence[Sequence[int]]:
         """A `Draft`, or per request a list of up to `width - 1` tokens to follow its output."""
@@ -71,3 +77,9 @@ class Drafter:
 
     def release(self, request: Request) -> None:
         """The request has ended, for whatever reason, perhaps before any other hook saw it."""
+
+
+def drafter_width(drafter: Drafter | None) -> int:
+    if not isinstance(drafter, Drafter | None):
+        raise ConfigError(f"drafter must be a Drafter, such as SuffixDrafter(), not {drafter!r}")
+    return 1 if drafter is None else whole_number("a drafter's width", drafter.width, 1, MAX_WIDTH)

@@ -5,10 +5,11 @@ far as a `Verify` row and keeps none of them, so there is nothing to undo later.
 """
 
 import warnings
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain
+from typing import Any, ClassVar
 
 import torch
 
@@ -16,24 +17,42 @@ from hybridstate.config import MAX_LENGTH, MAX_WIDTH, CacheConfig
 from hybridstate.errors import ConfigError, whole_number
 from hybridstate.managers import Extend, HybridCacheManager, Offloaded, Step, Verify
 from hybridstate.pools.staging import upload
+from hybridstate.spec.ambient import lasting_zeros
 from hybridstate.spec.drafter import Committed, Draft, Drafter
 from hybridstate.spec.model import Model, MTPLayers
 from hybridstate.spec.request import Request
-from hybridstate.spec.runner import StepFunction, StepRunner
+from hybridstate.spec.runner import Batch, StepRunner
 from hybridstate.spec.tree import grow_tree, offered
-from hybridstate.spec.worker import SpecWorker
+from hybridstate.spec.watch import watch_of
 
+Tensor = torch.Tensor
 #: Models that share a tokenizer may pad their vocabularies differently, by about this much.
 VOCABULARY_PADDING = 1024
 
 
+@dataclass(kw_only=True)
+class _Nodes(Batch):
+    """The nodes of each request's draft so far, as `[rows, nodes]`."""
+
+    tokens: Tensor
+    #: For MTP layers, the hidden state of the token before each.
+    hidden: Tensor | None = None
+
+
+@dataclass(kw_only=True)
+class _Runs(_Nodes):
+    """Tokens that the target has committed, as `[tokens]`."""
+
+    packed: ClassVar[bool] = True
+
+
 class _NeuralDrafter(Drafter):
-    """Each request has one sequence in the cache for each of the network's `stages`."""
+    """A network has one or more stages, and each request has a sequence in the cache for each."""
 
     cache: HybridCacheManager
 
     def __init__(
-        self, layers: CacheConfig, stages: int, depth: int, top_k: int, width: int | None
+        self, network: Model | MTPLayers, stages: int, depth: int, top_k: int, width: int | None
     ) -> None:
         self.depth = whole_number("depth", depth, 1, MAX_WIDTH - 1)
         self.top_k = whole_number("top_k", top_k, 1, MAX_WIDTH - 1)
@@ -46,12 +65,14 @@ class _NeuralDrafter(Drafter):
         most = min(offered(self.depth, self.top_k), MAX_WIDTH)
         width = min(1 + self.depth * self.top_k, most) if width is None else width
         self.width = whole_number("width", width, 2, most)
-        self._layers, self._stages = layers, stages
-        self._slots: dict[Request, int] = {}
+        self._layers: CacheConfig = network.cache_config
+        self._stages, self._watch = min(stages, self.depth), watch_of(network)
+        #: Each request's number among those that this drafter holds.
+        self._numbers: dict[Request, int] = {}
         self._away: dict[Request, list[Offloaded]] = {}
 
-    def attach(self, worker: SpecWorker) -> None:
-        if self._slots:
+    def attach(self, worker: Any) -> None:
+        if self._numbers:
             raise ConfigError("this drafter is busy with another worker; give each its own")
         target = worker.cache.config
         if not target.num_pages:
@@ -73,37 +94,53 @@ class _NeuralDrafter(Drafter):
             checkpoint_interval=interval and max(interval, width),
         )
         self.cache = HybridCacheManager(config, worker.cache.device)
-        self._runner = StepRunner(self.cache, graphs=worker.graphs)
-        self._spare_slots = list(range(target.max_requests))
+        # MTP layers use the target's embedding and output layer, so its changes count too.
+        self._watches = [self._watch, watch_of(worker.model)]
+        self._revisions = [watch.revision for watch in self._watches]
+        self._runner = StepRunner(self.cache, self._watches, use_graphs=worker.graphs)
+        self._spare_numbers = list(range(target.max_requests))
+
+    def warmup(self, rows: int) -> Draft:
+        self._follow_networks()
+        zeros = partial(torch.zeros, dtype=torch.int64, device=self.cache.device)
+        for level in range(self.depth if self.top_k > 1 else self.width - 1):
+            size = 1 + self.top_k * level
+            nodes = self._nodes(zeros(rows, size), zeros(rows, size), self._no_hidden(rows, size))
+            self._runner.capture(partial(self._explore, level), rows, size, nodes)
+        for stage in range(self._stages):
+            runs = _Runs(tokens=zeros(rows), hidden=self._no_hidden(rows))
+            self._runner.capture(partial(self._run, stage), rows, self.width, runs)
+        return Draft(zeros(rows, self.width), zeros(rows, self.width) if self.top_k > 1 else None)
 
     def after_prompt(self, committed: Committed) -> None:
+        self._follow_networks()
         for request, tokens in zip(committed.requests, committed.tokens, strict=True):
-            if request not in self._slots:
+            if request not in self._numbers:
                 self._start(request, request.num_cached - len(tokens))
         self._absorb(committed, None)
         for request in committed.requests:
             if request.output:
-                self._remember(request)
+                self._store_prefix(request)
 
     def after_accept(self, committed: Committed) -> None:
         self._absorb(committed, self.width)
 
     def preempt(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            if request in self._slots:
+            if request in self._numbers:
                 self._away[request] = self.cache.offload(self._ids(request))
 
     def resume(self, requests: Sequence[Request]) -> None:
         self.cache.restore([entry for request in requests for entry in self._away.pop(request, ())])
 
     def release(self, request: Request) -> None:
-        if request not in self._slots:
+        if request not in self._numbers:
             return
-        self._spare_slots.append(self._slots.pop(request))
+        self._spare_numbers.append(self._numbers.pop(request))
         self._away.pop(request, None)
         try:
             if request.finish_reason in ("stop", "length"):
-                self._remember(request)
+                self._store_prefix(request)
         finally:
             for name in filter(self.cache.__contains__, self._ids(request)):
                 self.cache.free(name)
@@ -111,53 +148,83 @@ class _NeuralDrafter(Drafter):
     def _ids(self, request: Request) -> list[tuple[Request, int]]:
         return [(request, stage) for stage in range(self._stages)]
 
+    def _follow_networks(self) -> None:
+        self._watch.look()
+        if (revisions := [watch.revision for watch in self._watches]) != self._revisions:
+            self.cache.clear_prefixes()
+            self._revisions = revisions
+
     def _start(self, request: Request, reused: int) -> None:
         """Take on a request whose first `reused` tokens the target did not run."""
-        self._slots[request] = self._spare_slots.pop()
+        self._numbers[request] = self._spare_numbers.pop()
         most = self.cache.config.max_step_tokens
         for stage in range(self._stages):
             tokens, namespace = request.tokens(self._lag(stage), reused), (request.namespace, stage)
             found = self.cache.allocate_from_prefix((request, stage), tokens, namespace=namespace)
+            # The target's hidden states are gone, so what is missing is run from its tokens alone.
             for first in range(found, len(tokens), most):
-                self._catch_up(request, stage, tokens[first : first + most])
+                chunk = upload(tokens[first : first + most], self.cache.device)
+                rows = [Extend((request, stage), len(chunk))]
+                self._extend(stage, rows, None, chunk, self._no_hidden(len(chunk)))
 
-    def _remember(self, request: Request) -> None:
+    def _store_prefix(self, request: Request) -> None:
         for stage in range(self._stages) if self.cache.config.num_checkpoints else ():
             tokens = request.tokens(self._lag(stage), request.num_cached)
             self.cache.store_prefix((request, stage), tokens, namespace=(request.namespace, stage))
 
-    def _lag(self, stage: int) -> int:
-        """How many of a request's first tokens this stage leaves out."""
-        return 0
+    def _extend(
+        self,
+        stage: int,
+        rows: Sequence[Extend],
+        width: int | None,
+        tokens: Tensor,
+        hidden: Tensor | None,
+    ) -> Any:
+        """Take committed tokens into the cache, and return what `_run` does."""
+        runs = _Runs(tokens=tokens, hidden=hidden)
+        with self._runner.run(partial(self._run, stage), rows, width, runs) as (_, output):
+            return output
 
-    def _catch_up(self, request: Request, stage: int, tokens: list[int]) -> None:
-        """Take in tokens that the target had stored and this drafter had not."""
-        raise NotImplementedError
-
-    def _absorb(self, committed: Committed, width: int | None) -> None:
-        raise NotImplementedError
-
-    def _grow(self, requests: Sequence[Request], expand: "partial[torch.Tensor]") -> Draft:
+    def _grow(self, requests: Sequence[Request], expand: "partial[Tensor]") -> Draft:
+        if self._runner.use_graphs:
+            self._watch.glance()
         roots = upload([request.output[-1] for request in requests], self.cache.device)
         tokens, parents = grow_tree(
             roots, expand, depth=self.depth, top_k=self.top_k, width=self.width
         )
         return Draft(tokens, parents if self.top_k > 1 else None)
 
-    def _try(
-        self,
-        function: StepFunction,
-        ids: Sequence[Hashable],
-        parents: torch.Tensor,
-        **per_token: torch.Tensor,
-    ) -> list[torch.Tensor]:
-        """`function`'s results for a row of nodes per id, which the cache then forgets."""
-        size = parents.shape[1]
-        rows = [Verify(name, size) for name in ids]
-        per_row = {"parents": parents} if self.top_k > 1 and size > 1 else {}
-        with self._runner.run(function, rows, size, per_row, per_token) as (step, results):
+    def _nodes(self, tokens: Tensor, parents: Tensor, hidden: Tensor | None) -> _Nodes:
+        is_tree = self.top_k > 1 and tokens.shape[1] > 1
+        return _Nodes(tokens=tokens, parents=parents if is_tree else None, hidden=hidden)
+
+    def _try_level(self, requests: Sequence[Request], level: int, nodes: _Nodes) -> list[Tensor]:
+        """What `_explore` returns for these nodes, which the cache then forgets."""
+        size = nodes.tokens.shape[1]
+        rows = [Verify((request, level % self._stages), size) for request in requests]
+        with self._runner.run(partial(self._explore, level), rows, size, nodes) as (step, results):
             self.cache.abort(step)
         return [result[: len(rows)] for result in results]
+
+    def _lag(self, stage: int) -> int:
+        """How many of a request's first tokens this stage leaves out."""
+        return 0
+
+    def _no_hidden(self, *shape: int) -> Tensor | None:
+        """Zeros in place of hidden states, if the network takes any."""
+        return None
+
+    def _absorb(self, committed: Committed, width: int | None) -> None:
+        """Take in what the target has committed, in rows of at most `width` if that is known."""
+        raise NotImplementedError
+
+    def _run(self, stage: int, step: Step, runs: _Nodes) -> Any:
+        """Run one stage of the network on packed tokens."""
+        raise NotImplementedError
+
+    def _explore(self, level: int, step: Step, nodes: _Nodes) -> tuple[Tensor, ...]:
+        """Run the network on a level's nodes. The first result is the logits after the newest."""
+        raise NotImplementedError
 
 
 class DraftModelDrafter(_NeuralDrafter):
@@ -171,10 +238,10 @@ class DraftModelDrafter(_NeuralDrafter):
     ) -> None:
         if not hasattr(model, "cache_config"):
             raise ConfigError("model has no cache_config; wrap a transformers model in CachedModel")
-        super().__init__(model.cache_config, 1, depth, top_k, width)
+        super().__init__(model, 1, depth, top_k, width)
         self.model = model
 
-    def attach(self, worker: SpecWorker) -> None:
+    def attach(self, worker: Any) -> None:
         if abs(self.model.vocab_size - worker.model.vocab_size) > VOCABULARY_PADDING:
             warnings.warn(
                 f"the draft model has {self.model.vocab_size:,} tokens and the target "
@@ -184,32 +251,30 @@ class DraftModelDrafter(_NeuralDrafter):
         super().attach(worker)
 
     def draft(self, requests: Sequence[Request]) -> Draft:
-        return self._grow(requests, partial(self._expand, [(request, 0) for request in requests]))
+        return self._grow(requests, partial(self._expand, requests))
 
     def _expand(
-        self, ids: Sequence[Hashable], level: int, tokens: torch.Tensor, parents: torch.Tensor
-    ) -> torch.Tensor:
-        function = partial(self._forward, tokens.shape[1], self.top_k if level else 1)
-        return self._try(function, ids, parents, tokens=tokens.flatten())[0]
+        self, requests: Sequence[Request], level: int, tokens: Tensor, parents: Tensor
+    ) -> Tensor:
+        return self._try_level(requests, level, self._nodes(tokens, parents, None))[0]
 
     def _absorb(self, committed: Committed, width: int | None) -> None:
         runs = zip(committed.requests, committed.tokens, strict=True)
         rows = [Extend((request, 0), len(tokens)) for request, tokens in runs]
-        inputs = {"tokens": upload(list(chain(*committed.tokens)), self.cache.device)}
-        with self._runner.run(partial(self._forward, 1, 0), rows, width, {}, inputs):
-            pass
+        self._extend(0, rows, width, upload([*chain(*committed.tokens)], self.cache.device), None)
 
-    def _catch_up(self, request: Request, stage: int, tokens: list[int]) -> None:
-        self._absorb(Committed([request], [tokens], None), None)
+    def _run(self, stage: int, step: Step, runs: _Nodes) -> None:
+        self._logits(step, runs.tokens, runs.tokens[:0])
 
-    def _forward(
-        self, size: int, newest: int, step: Step, tokens: torch.Tensor, parents: object = None
-    ) -> tuple[torch.Tensor]:
-        """The logits after the last `newest` of every `size` tokens."""
-        keep = torch.arange(len(tokens), device=tokens.device).view(-1, size)[:, size - newest :]
-        tokens = tokens.clamp(max=self.model.vocab_size - 1)
-        logits, _ = self.model(self.cache, step, tokens, keep.flatten())
-        return (logits.unflatten(0, keep.shape),)
+    def _explore(self, level: int, step: Step, nodes: _Nodes) -> tuple[Tensor]:
+        places = torch.arange(nodes.tokens.numel(), device=nodes.tokens.device)
+        keep = places.view_as(nodes.tokens)[:, -self.top_k :]
+        return (
+            self._logits(step, nodes.tokens.flatten(), keep.flatten()).unflatten(0, keep.shape),
+        )
+
+    def _logits(self, step: Step, tokens: Tensor, keep: Tensor) -> Tensor:
+        return self.model(self.cache, step, tokens.clamp(max=self.model.vocab_size - 1), keep)[0]
 
 
 class MTPDrafter(_NeuralDrafter):
@@ -225,42 +290,34 @@ class MTPDrafter(_NeuralDrafter):
     ) -> None:
         if not hasattr(layers, "cache_config"):
             raise ConfigError("layers has no cache_config; for transformers, pass load_mtp(model)")
-        super().__init__(layers.cache_config, layers.num_layers, depth, top_k, width)
-        self._stages = min(self._stages, self.depth)
+        super().__init__(layers, layers.num_layers, depth, top_k, width)
         self.layers = layers
 
-    def attach(self, worker: SpecWorker) -> None:
+    def attach(self, worker: Any) -> None:
         super().attach(worker)
         # Per layer and request, the hidden state that goes in with the next token: that of the
         # last token, from the target for layer 0 and from the layer before for the rest.
-        shape = (self._stages, len(self._spare_slots), self.layers.hidden_size)
-        self._carried = torch.zeros(shape, dtype=self.cache.config.dtype, device=self.cache.device)
+        shape = (self._stages, len(self._spare_numbers), self.layers.hidden_size)
+        self._carried = lasting_zeros(*shape, dtype=self._layers.dtype, device=self.cache.device)
 
     def draft(self, requests: Sequence[Request]) -> Draft:
-        slots = upload([self._slots[request] for request in requests], self.cache.device)
-        return self._grow(requests, partial(self._expand, requests, self._carried[:, slots], []))
+        numbers = upload([self._numbers[request] for request in requests], self.cache.device)
+        return self._grow(requests, partial(self._expand, requests, self._carried[:, numbers], []))
 
     def _expand(
         self,
         requests: Sequence[Request],
-        carried: torch.Tensor,
-        outputs: list[torch.Tensor],
+        carried: Tensor,
+        outputs: list[Tensor],
         level: int,
-        tokens: torch.Tensor,
-        parents: torch.Tensor,
-    ) -> torch.Tensor:
-        layer = level % self._stages
-        hidden = carried[layer, :, None]
+        tokens: Tensor,
+        parents: Tensor,
+    ) -> Tensor:
+        hidden = carried[level % self._stages, :, None]
         if level:
             above = parents[:, 1:, None].expand(-1, -1, hidden.shape[-1])
             hidden = torch.cat([hidden, outputs.pop().gather(1, above)], 1)
-        output, logits = self._try(
-            partial(self._predict, layer, tokens.shape[1], self.top_k if level else 1),
-            [(request, layer) for request in requests],
-            parents,
-            tokens=tokens.flatten(),
-            hidden=hidden.flatten(0, 1),
-        )
+        logits, output = self._try_level(requests, level, self._nodes(tokens, parents, hidden))
         outputs.append(output)
         return logits
 
@@ -268,63 +325,47 @@ class MTPDrafter(_NeuralDrafter):
         requests, hidden, device = committed.requests, committed.hidden, self.cache.device
         if hidden is None or hidden.shape[-1] != self.layers.hidden_size:
             raise ConfigError("these MTP layers do not fit the target; load them from that model")
+        hidden = hidden.to(self._carried.dtype)
         sizes = [len(tokens) for tokens in committed.tokens]
         bounds = list(accumulate(sizes, initial=0))
-        numbers = [[self._slots[r] for r in requests], bounds[:-1], [end - 1 for end in bounds[1:]]]
-        slots, firsts, lasts = upload(numbers, device)
-        tokens = upload(list(chain(*committed.tokens)), device)
+        numbers = [self._numbers[request] for request in requests]
+        own, firsts, lasts = upload([numbers, bounds[:-1], [end - 1 for end in bounds[1:]]], device)
+        tokens = upload([*chain(*committed.tokens)], device)
         for layer in range(self._stages):
             before = hidden.roll(1, 0)
-            before[firsts] = self._carried[layer, slots]
-            self._carried[layer, slots] = hidden[lasts]
+            before[firsts] = self._carried[layer, own]
+            self._carried[layer, own] = hidden[lasts]
             counts = [
                 min(size, max(request.num_cached - self._lag(layer), 0))
                 for request, size in zip(requests, sizes, strict=True)
             ]
             rows = [Extend((r, layer), n) for r, n in zip(requests, counts, strict=True) if n]
             if counts == sizes:
-                hidden = self._extend(layer, rows, width, tokens, before)
+                hidden = self._extend(layer, rows, width, tokens, before)[: len(tokens)]
                 continue
             hidden = torch.zeros_like(before)
             if rows:
                 spans = (range(end - n, end) for end, n in zip(bounds[1:], counts, strict=True))
-                places = upload(list(chain(*spans)), device)
-                hidden[places] = self._extend(layer, rows, width, tokens[places], before[places])
+                places = upload([*chain(*spans)], device)
+                output = self._extend(layer, rows, width, tokens[places], before[places])
+                hidden[places] = output[: len(places)]
 
     def _start(self, request: Request, reused: int) -> None:
         super()._start(request, reused)
-        self._carried[:, self._slots[request]] = 0
+        self._carried[:, self._numbers[request]] = 0
 
     def _lag(self, stage: int) -> int:
-        return stage + 1  # before that, the layer has nothing to go on
+        return stage + 1  # Before that, the layer has no hidden state to go on.
 
-    def _catch_up(self, request: Request, stage: int, tokens: list[int]) -> None:
-        # The target's hidden states are gone, so these entries know only their tokens.
-        hidden = self._carried.new_zeros(len(tokens), self.layers.hidden_size)
-        rows = [Extend((request, stage), len(tokens))]
-        self._extend(stage, rows, None, upload(tokens, self.cache.device), hidden)
+    def _no_hidden(self, *shape: int) -> Tensor:
+        return self._carried.new_zeros(*shape, self.layers.hidden_size)
 
-    def _extend(
-        self,
-        layer: int,
-        rows: Sequence[Extend],
-        width: int | None,
-        tokens: torch.Tensor,
-        hidden: torch.Tensor,
-    ) -> torch.Tensor:
-        inputs = {"tokens": tokens, "hidden": hidden}
-        function = partial(self._forward, layer)
-        with self._runner.run(function, rows, width, {}, inputs) as (_, output):
-            return output[: len(tokens)]
+    def _run(self, stage: int, step: Step, runs: _Nodes) -> Tensor:
+        assert runs.hidden is not None
+        return self.layers(
+            self.cache, step, stage, runs.tokens.flatten(), runs.hidden.flatten(0, -2)
+        )
 
-    def _forward(
-        self, layer: int, step: Step, tokens: torch.Tensor, hidden: torch.Tensor
-    ) -> torch.Tensor:
-        return self.layers(self.cache, step, layer, tokens, hidden)
-
-    def _predict(
-        self, layer: int, size: int, newest: int, step: Step, **inputs: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        output = self._forward(layer, step, inputs["tokens"], inputs["hidden"])
-        output = output.unflatten(0, (-1, size))
-        return output, self.layers.logits(output[:, size - newest :].contiguous())
+    def _explore(self, level: int, step: Step, nodes: _Nodes) -> tuple[Tensor, Tensor]:
+        output = self._run(level % self._stages, step, nodes).unflatten(0, nodes.tokens.shape)
+        return self.layers.logits(output[:, -self.top_k :].contiguous()), output

@@ -21,6 +21,8 @@ class Request:
     finish_reason: FinishReason | None = None
     #: Requests reuse each other's prefixes only within one namespace.
     namespace: Hashable = None
+    #: What went wrong, if `finish_reason` is "error".
+    error: str | None = None
 
     def __repr__(self) -> str:
         return f"Request({self.number})"

@@ -1,22 +1,56 @@
 """Runs a function on a step: from a CUDA graph where it can, and eagerly otherwise."""
 
-import gc
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 
 from hybridstate.errors import CapacityError
 from hybridstate.managers import Extend, Frame, RecurrentCacheManager, Step, Verify
+from hybridstate.spec import graphs
+from hybridstate.spec.ambient import lasting_zeros
+from hybridstate.spec.watch import ModelWatch
 
-Inputs = Mapping[str, torch.Tensor]
-#: A method and its leading constants. It is then given `step` and each input by name, and an input
-#: called `parents` makes the step's rows trees.
-StepFunction = partial[Any]
+Result = TypeVar("Result")
+
+
+@dataclass(kw_only=True)
+class Batch:
+    """The device tensors that a step's function reads. Each field is a tensor or None."""
+
+    #: Whether the tensors have an entry for each token. Otherwise they have one for each row.
+    packed: ClassVar[bool] = False
+    #: `[rows, width]`. It makes the step's rows trees.
+    parents: torch.Tensor | None = None
+
+    def blank(self, rows: int, width: int) -> Self:
+        """A batch like this one for a graph to read, in which every row is padding."""
+        length = rows * width if self.packed else rows
+        zeros = {
+            name: lasting_zeros(length, *tensor.shape[1:], dtype=tensor.dtype, device=tensor.device)
+            for name, tensor in vars(self).items()
+            if tensor is not None
+        }
+        blank = replace(self, **zeros)
+        if blank.parents is not None:
+            blank.parents[:, :1].fill_(-1)
+        return blank
+
+    def fill(self, source: Self) -> None:
+        """Copy `source` into the first entries, and turn the rest into padding."""
+        for own, given in zip(vars(self).values(), vars(source).values(), strict=True):
+            if own is None:
+                continue
+            if (length := given.shape[0]) == own.shape[0]:
+                own.copy_(given)
+            else:
+                own[:length].copy_(given)
+                if own is not self.parents:  # Old parents are harmless, and zeros are no tree.
+                    own[length:].zero_()
 
 
 def bucket(rows: int, most: int) -> int:
@@ -27,131 +61,88 @@ def bucket(rows: int, most: int) -> int:
     return min(size, most)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Graph:
     frame: Frame
-    inputs: Inputs
-    replay: Callable[[], Any]
+    batch: Batch
+    #: None until it is captured, and again once the model has changed.
+    replay: Callable[[], Any] | None = None
 
 
 class StepRunner:
-    """One graph per function, batch-size bucket, width and set of inputs, captured at first use."""
+    """Keeps one graph for each function, bucket of rows, width and form of batch.
 
-    def __init__(self, cache: RecurrentCacheManager, *, graphs: bool) -> None:
-        self.cache = cache
-        self.graphs = graphs and cache.device.type == "cuda"
-        self.replays = 0
-        self._captured: dict[tuple[Any, ...], _Graph] = {}
-        self._pool: Any = None
+    A function is a `partial` of a method and its leading constants, which is then given the step
+    and the batch. When one of `watches` sees a model change, the graphs are captured afresh.
+    """
+
+    def __init__(
+        self, cache: RecurrentCacheManager, watches: Sequence[ModelWatch], *, use_graphs: bool
+    ) -> None:
+        self.use_graphs = use_graphs and graphs.has_graphs(cache.device)
+        self._cache, self._watches = cache, watches
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._pool: graphs.GraphPool | None = None
+        self._layouts = [watch.layout for watch in watches]
 
     @contextmanager
     def run(
         self,
-        function: StepFunction,
+        function: "partial[Result]",
         rows: Sequence[Extend | Verify],
         width: int | None,
-        per_row: Inputs,
-        per_token: Inputs,
-    ) -> Iterator[tuple[Step, Any]]:
-        """The step and the function's result. The caller promotes; an error aborts.
+        batch: Batch,
+    ) -> Iterator[tuple[Step, Result]]:
+        """Give the step and the function's result. The caller promotes, and an error aborts.
 
-        `width` bounds every row, and None runs eagerly. From a graph, inputs are padded to the
-        bucket with zeros, and results last until the next run.
+        `width` bounds every row, and None runs eagerly. A graph's result includes its padding.
         """
-        inputs = {**per_row, **per_token}
-        graph = None
-        if self.graphs and width is not None:
-            graph = self._graph(function, len(rows), width, per_row, per_token)
-        step = self.cache.begin_step(rows, frame=graph.frame if graph else None)
+        graph = None if width is None else self.capture(function, len(rows), width, batch)
+        step = self._cache.begin_step(rows, frame=graph.frame if graph else None)
         try:
-            if graph is None:
-                result = _call(function, step, inputs)
+            if graph is None or graph.replay is None:
+                yield step, _call(function, step, batch)
             else:
-                for name, tensor in inputs.items():
-                    graph.inputs[name][: len(tensor)].copy_(tensor)
-                    if name != "parents" and len(tensor) < len(graph.inputs[name]):
-                        graph.inputs[name][len(tensor) :].zero_()
-                result = graph.replay()
-                self.replays += 1
-            yield step, result
+                graph.batch.fill(batch)
+                yield step, graph.replay()
         except BaseException:
-            self.cache.abort(step)
+            self._cache.abort(step)
             raise
 
-    def _graph(
-        self, function: StepFunction, rows: int, width: int, per_row: Inputs, per_token: Inputs
+    def capture(
+        self, function: "partial[Any]", rows: int, width: int, batch: Batch
     ) -> _Graph | None:
-        config = self.cache.config
-        size = bucket(rows, min(config.max_requests, config.max_step_tokens // width))
-        key = (function.func.__name__, function.args, size, width, *per_row, *per_token)
-        if key not in self._captured:
-            inputs = {
-                name: tensor.new_zeros(length, *tensor.shape[1:])
-                for length, group in ((size, per_row), (size * width, per_token))
-                for name, tensor in group.items()
-            }
-            if "parents" in inputs:
-                inputs["parents"][:, :1].fill_(-1)
-            try:
-                frame = self.cache.frame(size, width, trees="parents" in inputs)
-                self._captured[key] = _Graph(frame, inputs, self._capture(function, frame, inputs))
-            except (CapacityError, _NotCapturable) as reason:
-                self.graphs = False
-                warnings.warn(f"running without CUDA graphs: {reason}", stacklevel=1)
-                return None
-        return self._captured[key]
-
-    def _capture(self, function: StepFunction, frame: Frame, inputs: Inputs) -> Callable[[], Any]:
-        step = self.cache.begin_step([], frame=frame)  # no rows, so no request is touched
-        with torch.cuda.device(self.cache.device):
-            _call(function, step, inputs)  # compiles and warms up
-            with _refusing_to_wait():
-                _call(function, step, inputs)
-            graph, result = self._record(lambda: _call(function, step, inputs))
-
-        def replay() -> Any:
-            graph.replay()
-            return result
-
-        return replay
-
-    def _record(self, call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
-        if self._pool is None:
-            self._pool = torch.cuda.graph_pool_handle()
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # collecting an old graph would break this capture
+        """The graph for such a step, which is captured now if need be. None if graphs are off."""
+        if not self.use_graphs:
+            return None
+        self._forget_outdated()
+        cache, config = self._cache, self._cache.config
+        rows = bucket(rows, min(config.max_requests, config.max_step_tokens // width))
+        form = [tensor is None or tensor.dtype for tensor in vars(batch).values()]
+        key = (function.func.__name__, function.args, rows, width, *form)
         try:
-            with torch.cuda.graph(graph, pool=self._pool):
-                return graph, call()
-        finally:
-            if collecting:
-                gc.enable()
+            if (graph := self._graphs.get(key)) is None:
+                frame = cache.frame(rows, width, trees=batch.parents is not None)
+                graph = self._graphs[key] = _Graph(frame, batch.blank(rows, width))
+            if graph.replay is None:
+                self._pool = self._pool or graphs.GraphPool(cache.device)
+                step = cache.begin_step([], frame=graph.frame)  # It touches no request.
+                graph.replay = self._pool.record(partial(_call, function, step, graph.batch))
+        except (CapacityError, graphs.NotCapturable) as reason:
+            self.use_graphs = False
+            warnings.warn(f"running without CUDA graphs: {reason}", stacklevel=1)
+            return None
+        return graph
+
+    def _forget_outdated(self) -> None:
+        """Frames are kept for the next capture, since a cache has only so many."""
+        if (layouts := [watch.layout for watch in self._watches]) != self._layouts:
+            self._layouts, self._pool = layouts, None
+            for graph in self._graphs.values():
+                graph.replay = None
 
 
-class _NotCapturable(Exception):
-    pass
-
-
-@contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Finds a wait for the host before a capture does, as a failed capture is hard to undo."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch calls the mode a prototype
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        except RuntimeError as error:
-            if "synchronizing" not in str(error):
-                raise
-            raise _NotCapturable(
-                "the model waits for the host within a step, as some mixture-of-experts layers do"
-            ) from None
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-
-
-def _call(function: StepFunction, step: Step, inputs: Inputs) -> Any:
-    if "parents" in inputs:
-        step.set_parents(inputs["parents"])
-    return function(step, **inputs)
+def _call(function: "partial[Result]", step: Step, batch: Batch) -> Result:
+    if batch.parents is not None:
+        step.set_parents(batch.parents)
+    return function(step, batch)

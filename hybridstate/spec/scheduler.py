@@ -1,6 +1,6 @@
-"""Which requests hold a place in the cache, and which of their tokens run next."""
+"""The part of the worker that decides which requests are in the cache, and what runs next."""
 
-from collections import deque
+from collections import OrderedDict
 
 from hybridstate.config import MAX_LENGTH
 from hybridstate.errors import CapacityError
@@ -20,47 +20,54 @@ class Scheduler:
 
     def __init__(self, cache: RecurrentCacheManager, width: int, drafter: Drafter | None) -> None:
         self.cache, self.width, self._drafter = cache, width, drafter
-        self.waiting: deque[Request] = deque()
+        #: Every request that has not ended. Each is also waiting, running or preempted.
+        self.live: dict[Request, None] = {}
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
         #: Each running request, oldest first, and the pages that only its stored prefix holds.
         self.running: dict[Request, int] = {}
         #: Youngest first. Nothing new starts while any is here.
         self.preempted: dict[Request, Offloaded] = {}
         config = cache.config
-        self._most_running = min(config.max_requests, config.max_step_tokens // width)
+        self.most_running = min(config.max_requests, config.max_step_tokens // width)
         self._paged = isinstance(cache, HybridCacheManager)
 
-    def requests(self) -> list[Request]:
-        return [*self.running, *self.preempted, *self.waiting]
+    @property
+    def may_admit(self) -> bool:
+        return bool(self.waiting) and not self.preempted and len(self.running) < self.most_running
 
     def add(self, request: Request) -> None:
         config, pages = self.cache.config, self._pages(request, MAX_LENGTH)
         what = f"a prompt of {len(request.prompt):,} tokens and {request.max_new_tokens:,} new ones"
-        if pages > config.num_pages:
-            raise CapacityError(
-                f"{what} may need {pages:,} pages and the cache has {config.num_pages:,}; "
-                "raise num_pages or ask for fewer tokens"
-            )
         if pages and self._reach(request) > config.max_length:
             raise CapacityError(
                 f"{what} may pass max_length={config.max_length:,}; raise it, or ask for less"
             )
-        self.waiting.append(request)
+        if pages > config.num_pages:
+            raise CapacityError(
+                f"{what} may need {pages:,} pages and the cache has {config.num_pages:,}; "
+                "raise num_pages (or make_worker's max_tokens), or ask for fewer tokens"
+            )
+        self.live[request] = self.waiting[request] = None
 
     def remove(self, request: Request) -> None:
-        if self.running.pop(request, None) is not None:
+        """Forget a request, even one that an error caught on its way from one place to another."""
+        for place in (self.waiting, self.running, self.preempted, self.live):
+            place.pop(request, None)
+        if request in self.cache:
             self.cache.free(request)
-        elif self.preempted.pop(request, None) is None:
-            self.waiting.remove(request)
 
-    def remember(self, request: Request) -> None:
+    def store_prefix(self, request: Request) -> None:
         """Offer what the cache holds of a running request to later ones."""
         if self.cache.config.num_checkpoints:
             tokens = request.tokens(0, request.num_cached)
             self.cache.store_prefix(request, tokens, namespace=request.namespace)
 
+    def clear_prefixes(self) -> None:
+        self.cache.clear_prefixes()
+
     def next_batch(self, stats: Stats) -> tuple[list[Request], dict[Request, int]]:
         """Every request that is decoding, and as many prompt tokens as fit beside them."""
-        if self.waiting and not self.preempted:
+        if self.may_admit:
             stats.reused_tokens += self._admit()
         stats.preemptions += self._preempt()
         if self.preempted:
@@ -108,8 +115,8 @@ class Scheduler:
     def _admit(self) -> int:
         """Start the waiting requests that fit. Returns how many of their tokens were stored."""
         config, spare, reused = self.cache.config, self._spare_pages(HEADROOM), 0
-        while self.waiting and len(self.running) < self._most_running:
-            request = self.waiting[0]
+        while self.may_admit:
+            request = next(iter(self.waiting))
             spare -= self._pages(request, HEADROOM)
             if spare < 0:
                 break
@@ -117,9 +124,8 @@ class Scheduler:
             request.num_cached = self.cache.allocate_from_prefix(
                 request, request.prompt[:usable], namespace=request.namespace
             )
-            self.running[self.waiting.popleft()] = int(
-                self._paged and request.num_cached % config.page_size > 0
-            )
+            del self.waiting[request]
+            self.running[request] = int(self._paged and request.num_cached % config.page_size > 0)
             spare -= self.running[request]
             reused += request.num_cached
         return reused

@@ -17,14 +17,14 @@ class SuffixAutomaton:
     def __init__(self) -> None:
         self.text: list[int] = []
         # Per state: its edges, suffix link, longest string, and where that first ended.
-        self._edges: list[dict[int, int]] = [{}]
+        self.edges: list[dict[int, int]] = [{}]
         self._link = [-1]
         self._length = [0]
         self._end = [0]
         self._last = 0
 
     def append(self, token: int) -> None:
-        edges, link, length = self._edges, self._link, self._length
+        edges, link, length = self.edges, self._link, self._length
         self.text.append(token)
         state, new = self._last, self._add({}, 0, len(self.text), len(self.text))
         self._last = new
@@ -49,7 +49,7 @@ class SuffixAutomaton:
         return self._length[state], self._end[state]
 
     def _add(self, edges: dict[int, int], link: int, length: int, end: int) -> int:
-        self._edges.append(edges)
+        self.edges.append(edges)
         self._link.append(link)
         self._length.append(length)
         self._end.append(end)

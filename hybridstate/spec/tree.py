@@ -19,12 +19,14 @@ class Tree:
     Results have the dtype of `parents`.
     """
 
+    _checks_on_host = True
+
     def __init__(self, parents: Integers) -> None:
         parents = integers("parents", parents, (None, None))
         size = whole_number("a tree's nodes", parents.shape[1], 1, MAX_NODES, StepError)
         self._nodes = torch.arange(size, dtype=parents.dtype, device=parents.device)
         sound = (parents >= -1) & (parents < self._nodes)
-        if parents.device.type == "cpu" and not sound.all():
+        if self._checks_on_host and parents.device.type == "cpu" and not sound.all():
             row, node = (~sound).nonzero()[0].tolist()
             raise StepError(
                 f"node {node} of row {row} has parent {int(parents[row, node])}; "
@@ -56,7 +58,7 @@ class Tree:
         """`[B, T, T]`: whether node j is node i or one of its ancestors."""
         nodes = self._nodes
         reach = ((self.parents[..., None] == nodes) | (nodes[:, None] == nodes)).float()
-        for _ in range(max(len(nodes) - 2, 0).bit_length()):  # each product doubles the reach
+        for _ in range(max(len(nodes) - 2, 0).bit_length()):  # Each product doubles the reach.
             reach = (reach @ reach).clamp_(max=1)
         return reach > 0
 
@@ -88,7 +90,7 @@ class Tree:
         scores = scores.float().nan_to_num(nan=-torch.inf)
         scores = scores[:, None, :].where(self.mask, torch.inf).amin(-1)
         scores = scores.where(self.mask[..., 0], -torch.inf)
-        ranked = scores.argsort(dim=-1, descending=True, stable=True)  # a tie goes to the ancestor
+        ranked = scores.argsort(dim=-1, descending=True, stable=True)  # An ancestor wins a tie.
         chosen = ranked[:, :size].sort().values
         old = self.parents.gather(1, chosen).long()
         parents = torch.searchsorted(chosen, old).where(old >= 0, -1)
@@ -97,6 +99,12 @@ class Tree:
     def _first(self, found: torch.Tensor) -> torch.Tensor:
         first = self._nodes.where(found, len(self._nodes)).amin(-1)
         return first.where(first < len(self._nodes), -1)
+
+
+class UncheckedTree(Tree):
+    """A tree in which a bad parent counts as -1 on every device, so that it spoils only its row."""
+
+    _checks_on_host = False
 
 
 def grow_tree(
@@ -128,7 +136,7 @@ def grow_tree(
 
     scores = torch.zeros_like(tokens, dtype=torch.float32)
     offers = [(tokens, parents, scores)]
-    newest, count = torch.zeros_like(tokens), 1  # the newest nodes' numbers among the offers
+    newest, count = torch.zeros_like(tokens), 1  # `newest` holds nodes' numbers among the offers.
     for level in range(depth):
         gains, children = expand(level, tokens, parents).float().log_softmax(-1).topk(top_k)
         children, scores = children.flatten(1), (scores[..., None] + gains).flatten(1)

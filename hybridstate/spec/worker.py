@@ -1,51 +1,44 @@
-"""The loop that owns the order draft, verify, accept, promote."""
+"""The loop that owns the order of a step: schedule, draft, verify, then tell the drafter."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import accumulate
-from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
-from hybridstate.config import MAX_LENGTH, MAX_WIDTH
+from hybridstate.config import MAX_LENGTH
 from hybridstate.errors import ConfigError, StepError, whole_number
-from hybridstate.managers import Extend, RecurrentCacheManager, Step, Verify
+from hybridstate.managers import RecurrentCacheManager
 from hybridstate.pools.prefixes import check_namespace
 from hybridstate.pools.staging import upload
-from hybridstate.spec.accept import accept_greedy, accept_sampled, token_ids
-from hybridstate.spec.batch import DecodeBatch, Grid, decode_batch
-from hybridstate.spec.drafter import Committed, Drafter
+from hybridstate.spec.ambient import autocast_for
+from hybridstate.spec.batch import DraftReader
+from hybridstate.spec.drafter import Committed, Drafter, drafter_width
+from hybridstate.spec.guard import CallGuard, HeldInterrupt
 from hybridstate.spec.model import Model
+from hybridstate.spec.outbox import Outbox, Update
 from hybridstate.spec.request import FinishReason, Request, Stats
-from hybridstate.spec.runner import StepRunner
-from hybridstate.spec.sampling import Sampling, draw
+from hybridstate.spec.runner import bucket
+from hybridstate.spec.sampler import Sampler
+from hybridstate.spec.sampling import Sampling
 from hybridstate.spec.scheduler import Scheduler
-from hybridstate.spec.tree import Tree
+from hybridstate.spec.tensors import token_ids
+from hybridstate.spec.verifier import Verified, Verifier
 
-
-class _Run(NamedTuple):
-    """What one row came to."""
-
-    #: The row's tokens that were committed.
-    nodes: Sequence[int]
-    new_tokens: list[int]
-
-
-class _Output(NamedTuple):
-    #: Per decoding row: its count, then its path, then its new tokens.
-    verdicts: torch.Tensor | None
-    #: The token after each chunk of a prompt.
-    firsts: torch.Tensor | None
-    hidden: torch.Tensor | None
+#: The worker that each drafter was last attached to, by the drafter's id.
+_attached: "WeakValueDictionary[int, SpecWorker]" = WeakValueDictionary()
 
 
 class SpecWorker:
     """Generates for a changing batch of requests, with prompts and decoding in the same steps.
 
     Without `sampling` it is greedy, and without a `drafter` it decodes plainly. On a GPU, steps
-    with no prompt replay CUDA graphs unless `graphs` is False. An error in a step ends every
-    request, and leaves the worker idle and usable.
+    with no prompt replay CUDA graphs unless `graphs` is False.
+
+    A bad draft, or logits that are not finite, end that request alone, and the step then raises.
+    Any other error in a step, Ctrl-C included, ends every request. The worker can go on either way.
     """
 
     def __init__(
@@ -65,31 +58,28 @@ class SpecWorker:
                 f"the drafter's width is {width} and the cache's max_width is "
                 f"{cache.config.max_width}; raise max_width or draft less"
             )
-        if not isinstance(sampling, Sampling | None):
-            raise ConfigError(f"sampling must be a Sampling or None, not {sampling!r}")
         self.model, self.cache, self.drafter = model, cache, drafter
         self.stats = Stats()
-        self._stop_tokens = token_ids("stop_tokens", stop_tokens)
-        self._sampling = sampling if sampling is not None and sampling.temperature else None
-        self._generator = None
-        if seed is not None:
-            seed = whole_number("seed", seed, 0, 2**63 - 1)
-            self._generator = torch.Generator(cache.device).manual_seed(seed)
+        self._sampler = Sampler(sampling, stop_tokens, seed, cache.device)
+        self._verifier = Verifier(model, cache, self._sampler, use_graphs=graphs)
         self._scheduler = Scheduler(cache, width, drafter)
-        self._runner = StepRunner(cache, graphs=graphs)
+        self._guard, self._outbox = CallGuard(), Outbox()
         self._submitted = 0
-        self._stepping = False
-        if drafter is not None:
-            drafter.attach(self)
+        #: The revision of the model that the stored prefixes were computed with.
+        self._revision = self._verifier.watch.revision
+        #: Stands for the `stream()` that ran the latest step, if one did.
+        self._latest_stream: object = None
+        self._attach_drafter()
 
     @property
     def idle(self) -> bool:
-        return not (self._scheduler.waiting or self._scheduler.running or self._scheduler.preempted)
+        """Whether `step` has nothing left to run or to return."""
+        return not (self._scheduler.live or self._outbox.unread)
 
     @property
     def graphs(self) -> bool:
         """Whether CUDA graphs are in use. It turns False if the model cannot be captured."""
-        return self._runner.graphs
+        return self._verifier.runner.use_graphs
 
     def submit(
         self, prompt: Sequence[int], max_new_tokens: int, *, namespace: Hashable = None
@@ -102,209 +92,242 @@ class SpecWorker:
         tokens = token_ids("a prompt", prompt, self.model.vocab_size)
         if not tokens:
             raise StepError("a prompt is empty; give it at least one token")
+        if hasattr(self.model, "check_prompt"):
+            self.model.check_prompt(tokens)
         limit = whole_number("max_new_tokens", max_new_tokens, 0, MAX_LENGTH, StepError)
-        request = Request(self._submitted, tokens, limit, namespace=namespace)
-        if limit:
-            self._scheduler.add(request)
-        else:
-            request.finish_reason = "length"
-        self._submitted += 1
+        with self._guard.call("submit", within_step=True):
+            request = Request(self._submitted, tokens, limit, namespace=namespace)
+            if limit:
+                self._scheduler.add(request)
+                self._sampler.add(request)
+            else:
+                request.finish_reason = "length"
+            self._submitted += 1
         return request
 
     def cancel(self, request: Request | None = None) -> None:
         """End one request, or all, and free what they hold. A finished one stays as it is."""
-        self._refuse_within_step("cancel")
-        if request is None:
-            self._finish(self._scheduler.requests(), "cancelled")
-        elif not isinstance(request, Request) or request.finish_reason is None:
-            if request not in self._scheduler.requests():
-                raise StepError(f"{request!r} is not this worker's; pass what submit returned")
-            self._finish([request], "cancelled")
+        with self._guard.call("cancel"):
+            if request is None:
+                self._cancel([*self._scheduler.live, *self._outbox.unread])
+            else:
+                self._require_own(request)
+                self._cancel([request])
 
     def step(self) -> dict[Request, list[int]]:
-        """Run the model once. Returns the new tokens of each request that has any."""
-        self._refuse_within_step("step")
-        self._stepping = True
-        try:
-            with torch.no_grad():
-                return {} if self.idle else self._advance()
-        except BaseException:
-            self._finish(self._scheduler.requests(), "error")
-            with suppress(StepError):  # or the device's flags would fail the next request
-                self.cache.check()
-            raise
-        finally:
-            self._stepping = False
+        """Run the model once. Returns the new tokens of each request that has any.
 
-    def stream(self) -> Iterator[tuple[Request, list[int]]]:
-        """Step until idle, yielding new tokens. Closing it early cancels every request."""
-        try:
-            while not self.idle:
-                yield from self.step().items()
-        finally:
-            self.cancel()
+        If it raises for some requests alone, the next call returns the others' tokens too.
+        """
+        with self._guard.call("step") as interrupt:
+            self._step(interrupt, self.stats)
+            return self._outbox.take()
 
     def run(self) -> None:
         """Step until idle."""
-        while not self.idle:
-            self.step()
+        with self._guard.call("run") as interrupt:
+            while not self.idle:
+                self._step(interrupt, self.stats)
+                self._outbox.take()
 
-    def _advance(self) -> dict[Request, list[int]]:
-        decoding, chunks = self._scheduler.next_batch(self.stats)
-        batch = self._draft(decoding)
-        runs, hidden = self._verify(decoding, batch, chunks)
+    def stream(
+        self, requests: Iterable[Request] | None = None, *, stats: Stats | None = None
+    ) -> Iterator[Update]:
+        """Step and yield new tokens until `requests` have ended. Leaving early cancels them.
 
-        sizes = [*batch.widths, *chunks.values()]
-        starts = dict(zip(runs, accumulate(sizes, initial=0), strict=False))
-        for request, run in runs.items():
-            request.num_cached += len(run.nodes)
-            request.output += run.new_tokens
-        self.stats.prompt_tokens += sum(chunks.values())
-        self.stats.new_tokens += sum(len(run.new_tokens) for run in runs.values())
-        self.stats.decode_rows += len(decoding)
-        self.stats.drafted += sum(batch.widths) - len(decoding)
-        self.stats.accepted += sum(len(runs[request].nodes) - 1 for request in decoding)
-        if self.drafter is not None and decoding:
-            self.drafter.after_accept(self._committed(decoding, runs, starts, hidden))
-        if self.drafter is not None and chunks:
-            self.drafter.after_prompt(self._committed(list(chunks), runs, starts, hidden))
+        Several such streams may share a worker, and each yields only its own requests' tokens.
+        Without `requests` it runs until idle, and owns those that were there at its latest step,
+        until something else steps. Its steps are counted in `stats`, if that is given.
+        """
+        if requests is None:
+            return self._stream_all(stats)
+        with self._guard.call("stream"):
+            own, queues = dict.fromkeys(requests), self._outbox.queues
+            for request in own:
+                self._require_own(request)
+                if request in queues:
+                    raise StepError(f"{request!r} already belongs to a stream; read it from there")
+            if sum(r.finish_reason is None for r in own) + len(queues) < len(self._scheduler.live):
+                raise StepError(
+                    "the worker has unfinished requests that no stream would read; run or cancel "
+                    "them first"
+                )
+            updates = self._stream_own(deque(own), self._outbox.subscribe(own), stats)
+            next(updates)  # A generator that has not started would not clean up when closed.
+            return updates
 
-        news = {request: run.new_tokens for request, run in runs.items() if run.new_tokens}
-        for request, tokens in news.items():
-            if request in chunks or tokens[-1] in self._stop_tokens or not request.remaining:
-                self._scheduler.remember(request)
-            if tokens[-1] in self._stop_tokens:
-                self._finish([request], "stop")
-            elif not request.remaining:
-                self._finish([request], "length")
-        return news
-
-    def _draft(self, decoding: Sequence[Request]) -> DecodeBatch:
-        if not decoding:
-            return DecodeBatch([], 1, {})
-        draft = self.drafter.draft(tuple(decoding)) if self.drafter else [()] * len(decoding)
-        width, vocab_size = self._scheduler.width, self.model.vocab_size
-        return decode_batch(decoding, draft, width, vocab_size, self.cache.device)
-
-    def _verify(
-        self, decoding: Sequence[Request], batch: DecodeBatch, chunks: Mapping[Request, int]
-    ) -> tuple[dict[Request, _Run], torch.Tensor | None]:
-        """Run the model, accept and promote. Reading the verdicts is the only wait."""
-        kind = Verify if batch.width > 1 else Extend
-        rows = [kind(request, size) for request, size in zip(decoding, batch.widths, strict=True)]
-        rows += [Extend(request, size) for request, size in chunks.items()]
-        inputs = dict(batch.inputs)
-        if chunks:
-            tokens = [
-                t for r, n in chunks.items() for t in r.tokens(r.num_cached, r.num_cached + n)
-            ]
-            ends = list(accumulate(chunks.values(), initial=sum(batch.widths) - 1))[1:]
-            inputs["prompts"] = upload(tokens, self.cache.device)
-            inputs["ends"] = upload(ends, self.cache.device)
-        if self._sampling is not None:
-            shape = (len(rows), batch.width, 2)
-            inputs["noise"] = torch.rand(shape, generator=self._generator, device=self.cache.device)
-
-        runs, replays = {}, self._runner.replays
-        width = None if chunks else batch.width
-        with self._runner.run(partial(self._forward), rows, width, inputs, {}) as (step, output):
-            verdicts = output.verdicts.tolist() if decoding else []
-            for request, (count, *rest) in zip(decoding, verdicts, strict=False):
-                if count < 1:
-                    raise StepError(
-                        f"the draft for {request!r} is not a tree; the root's parent is -1 and "
-                        "every other parent comes before its child"
-                    )
-                runs[request] = _Run(rest[:count], rest[batch.width : batch.width + count])
-            if kind is Verify:
-                self.cache.promote(step, leaves=[run.nodes[-1] for run in runs.values()])
-        firsts = output.firsts.tolist() if chunks else []
-        for (request, size), first in zip(chunks.items(), firsts, strict=True):
-            ended = request.num_cached + size == len(request.prompt)
-            runs[request] = _Run(range(size), [first] if ended else [])
-        self.stats.steps += 1
-        self.stats.graph_steps += self._runner.replays - replays
-        return runs, output.hidden
-
-    def _forward(self, step: Step, **inputs: torch.Tensor) -> _Output:
-        """All of a step that happens on the device."""
-        tokens, keep, grid = [], [], None
-        if "numbers" in inputs:
-            grid = Grid(inputs["numbers"], inputs.get("drafts"))
-            tokens.append(grid.packed(step.num_tokens - len(inputs.get("prompts", ()))))
-            keep.append(grid.places)
-        if "prompts" in inputs:
-            tokens.append(inputs["prompts"])
-            keep.append(inputs["ends"])
-        logits, hidden = self.model(self.cache, step, torch.cat(tokens), torch.cat(keep))
-        wanted = (sum(map(len, keep)), self.model.vocab_size)
-        if logits.shape != wanted:
-            raise StepError(f"the model's logits are {list(logits.shape)}, not {list(wanted)}")
-
-        verdicts = firsts = None
-        if grid is not None:
-            grid_logits = logits[: len(grid.places)].unflatten(0, grid.tokens.shape)
-            verdicts = self._accept(grid, grid_logits, inputs)
-        if chunks := len(inputs.get("ends", ())):
-            firsts = logits[-chunks:].argmax(-1)
-            if self._sampling is not None:
-                weights = self._sampling.probabilities(logits[-chunks:])
-                firsts = draw(weights, inputs["noise"][-chunks:, 0, 0])
-        return _Output(verdicts, firsts, hidden)
-
-    def _accept(
-        self, grid: Grid, logits: torch.Tensor, inputs: Mapping[str, torch.Tensor]
-    ) -> torch.Tensor:
-        tree = Tree(inputs["parents"]) if "parents" in inputs else None
-        if self._sampling is None:
-            accept = partial(accept_greedy, grid.tokens, logits.argmax(-1))
-        else:
-            accept = partial(
-                accept_sampled,
-                grid.tokens,
-                logits,
-                sampling=self._sampling,
-                draft_probs=inputs.get("probs"),
-                noise=inputs["noise"][: len(logits)],
+    def warmup(self) -> None:
+        """Compile the cache's kernels and capture every CUDA graph now, so that no step has to."""
+        with self._guard.call("warmup") as interrupt, torch.no_grad(), autocast_for(self.cache):
+            self._attach_drafter()
+            self._follow_model(look=True)
+            self.cache.warmup()
+            most, width, reader = (
+                self._scheduler.most_running,
+                self._scheduler.width,
+                self._reader(),
             )
-        accepted = accept(
-            tree, widths=grid.widths, stop_tokens=self._stop_tokens, remaining=grid.remaining
-        )
-        counts = accepted.num_accepted
-        if tree is not None:  # the cache keeps nothing of a broken tree, so the host must hear
-            whole = (tree.mask[..., 0] | ~grid.real).all(1) & (inputs["parents"][:, 0] == -1)
-            counts = counts.where(whole, 0)
-        return torch.cat([counts[:, None], accepted.path, accepted.tokens], 1)
+            # The largest graph comes first, so that the others can reuse its memory.
+            for rows in sorted({bucket(rows + 1, most) for rows in range(most)}, reverse=True):
+                requests = [Request(-1, [0], 2, [0])] * rows
+                draft = self.drafter.warmup(rows) if self.drafter else None
+                for form in [draft] if draft else [[[0] * (width - 1)] * rows, [()] * rows]:
+                    self._verifier.capture(reader.read(requests, form))
+                interrupt.deliver()
 
-    def _committed(
-        self,
-        requests: Sequence[Request],
-        runs: Mapping[Request, _Run],
-        starts: Mapping[Request, int],
-        hidden: torch.Tensor | None,
-    ) -> Committed:
-        tokens = [r.tokens(r.num_cached - len(runs[r].nodes), r.num_cached) for r in requests]
+    def _stream_all(self, stats: Stats | None) -> Iterator[Update]:
+        identity, submitted = object(), 0
+
+        def cancel_own() -> None:
+            if self._latest_stream is identity:
+                known = [*self._scheduler.live, *self._outbox.unread]
+                queues = self._outbox.queues
+                self._cancel([r for r in known if r.number < submitted and r not in queues])
+
+        try:
+            while not self.idle:
+                with self._guard.call("step") as interrupt:
+                    self._step(interrupt, stats or self.stats)
+                    self._latest_stream, submitted = identity, self._submitted
+                    updates = self._outbox.take()
+                yield from updates.items()
+        finally:
+            self._guard.when_free(cancel_own)
+
+    def _stream_own(
+        self, requests: deque[Request], queue: deque[Update], stats: Stats | None
+    ) -> Iterator[Update]:
+        try:
+            yield  # type: ignore[misc]
+            while queue or requests:
+                if queue:
+                    yield queue.popleft()
+                elif requests[0].finish_reason is None:
+                    with self._guard.call("step") as interrupt:
+                        self._step(interrupt, stats or self.stats)
+                elif (request := requests.popleft()).error is not None:
+                    # It failed in a step that something else ran.
+                    raise StepError(f"{request!r} has ended: {request.error}")
+        finally:
+            self._guard.when_free(partial(self._cancel, requests))
+
+    def _step(self, interrupt: HeldInterrupt, stats: Stats) -> None:
+        self._latest_stream = None
+        if not self._scheduler.live:
+            return
+        self._attach_drafter()
+        try:
+            with torch.no_grad(), autocast_for(self.cache):
+                failed = self._advance(stats)
+            interrupt.deliver()
+        except BaseException as error:
+            for request in self._scheduler.live:
+                request.error = f"a step raised {error!r}"
+            self._outbox.take()
+            try:
+                self._finish(dict.fromkeys(self._scheduler.live, "error"))
+            finally:
+                with suppress(StepError):  # Faults left on the device would fail a later request.
+                    self.cache.check()
+            raise
+        if failed:
+            others = f" ({len(failed) - 1} more ended with errors)" if len(failed) > 1 else ""
+            raise StepError(f"{failed[0]!r} has ended: {failed[0].error}{others}")
+
+    def _advance(self, stats: Stats) -> list[Request]:
+        """Run one step. Returns the requests that it ended with an error of their own."""
+        self._follow_model(look=self._scheduler.may_admit)
+        decoding, chunks = self._scheduler.next_batch(stats)
+        drafted = None
+        if decoding:
+            draft = self.drafter.draft(tuple(decoding)) if self.drafter else [()] * len(decoding)
+            drafted = self._reader().read(decoding, draft)
+            stats.drafted += sum(drafted.widths) - len(decoding)
+        verified = self._verifier.verify(decoding, drafted, chunks)
+        stats.steps += 1
+        stats.graph_steps += verified.replayed
+        stats.decode_rows += len(decoding)
+        stats.prompt_tokens += sum(chunks.values())
+
+        ended: dict[Request, FinishReason] = {}
+        for request, (_, nodes, tokens, fault) in verified.outcomes.items():
+            request.num_cached += len(nodes)
+            if tokens:
+                stats.new_tokens += len(tokens)
+                stats.accepted += len(tokens) - 1
+                self._outbox.post(request, tokens)
+                if reason := self._sampler.states[request].take(tokens):
+                    ended[request] = reason
+            if fault is not None:
+                request.error, ended[request] = fault, "error"
+        if self.drafter is not None:
+            if sound := [request for request in decoding if request.error is None]:
+                self.drafter.after_accept(self._committed(sound, verified))
+            if sound := [request for request in chunks if request.error is None]:
+                self.drafter.after_prompt(self._committed(sound, verified))
+
+        self._clear_outdated_prefixes()
+        for request in {**chunks, **ended}:
+            if request.output and request.error is None:
+                self._scheduler.store_prefix(request)
+        if ended:
+            self._finish(ended)
+        return [request for request in ended if request.error is not None]
+
+    def _reader(self) -> DraftReader:
+        return DraftReader(self._scheduler.width, self.model.vocab_size, self.cache.device)
+
+    def _committed(self, requests: Sequence[Request], verified: Verified) -> Committed:
+        outcomes, hidden = [verified.outcomes[request] for request in requests], verified.hidden
+        tokens = [
+            request.tokens(request.num_cached - len(outcome.nodes), request.num_cached)
+            for request, outcome in zip(requests, outcomes, strict=True)
+        ]
         if self.drafter is None or not self.drafter.needs_hidden:
             return Committed(requests, tokens, None)
         if hidden is None:
             raise StepError("the drafter needs hidden states, and the model returned none")
-        places = [starts[request] + node for request in requests for node in runs[request].nodes]
+        places = [outcome.first + node for outcome in outcomes for node in outcome.nodes]
         return Committed(requests, tokens, hidden[upload(places, hidden.device)])
 
-    def _finish(self, requests: Sequence[Request], reason: FinishReason) -> None:
-        with ExitStack() as releases:  # one drafter's hook that raises must not stop the rest
-            for request in requests:
+    def _follow_model(self, *, look: bool) -> None:
+        """Make sure that no graph and no stored prefix outlives the model that it came from."""
+        if self.model is not self._verifier.model:
+            self._verifier = Verifier(self.model, self.cache, self._sampler, use_graphs=self.graphs)
+            self._revision = -1
+        if look:
+            self._verifier.watch.look()
+        elif self.graphs:
+            self._verifier.watch.glance()
+        self._clear_outdated_prefixes()
+
+    def _clear_outdated_prefixes(self) -> None:
+        if self._revision != self._verifier.watch.revision:
+            self._scheduler.clear_prefixes()
+            self._revision = self._verifier.watch.revision
+
+    def _attach_drafter(self) -> None:
+        """Attach the drafter, also when another worker has used it since."""
+        if self.drafter is not None and _attached.get(id(self.drafter)) is not self:
+            self.drafter.attach(self)
+            _attached[id(self.drafter)] = self
+
+    def _require_own(self, request: Request) -> None:
+        is_request = isinstance(request, Request)
+        if not (is_request and (request.finish_reason or request in self._scheduler.live)):
+            raise StepError(f"{request!r} is not this worker's; pass what submit returned")
+
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._outbox.unread.pop(request, None)
+        self._finish({request: "cancelled" for request in requests if not request.finish_reason})
+
+    def _finish(self, reasons: dict[Request, FinishReason]) -> None:
+        with ExitStack() as releases:  # One hook that raises must not stop the rest.
+            for request, reason in reasons.items():
                 request.finish_reason = reason
+                self._sampler.states.pop(request, None)
+                self._outbox.queues.pop(request, None)
                 self._scheduler.remove(request)
                 if self.drafter is not None:
                     releases.callback(self.drafter.release, request)
-
-    def _refuse_within_step(self, name: str) -> None:
-        if self._stepping:
-            raise StepError(f"{name} was called from inside a step; call it between steps")
-
-
-def drafter_width(drafter: Drafter | None) -> int:
-    if not isinstance(drafter, Drafter | None):
-        raise ConfigError(f"drafter must be a Drafter, such as SuffixDrafter(), not {drafter!r}")
-    return 1 if drafter is None else whole_number("a drafter's width", drafter.width, 1, MAX_WIDTH)

@@ -31,8 +31,10 @@ class ToyModel:
         self.cache_config = CacheConfig(MIXER, [0], max_width=16, dtype=torch.float32)
         self._weights = random_weights(MIXER, **drawn)
         self._table = random_tokens(MIXER, self.vocab_size, **drawn)
-        hidden = MIXER.value_heads * MIXER.value_dim
-        self._head = torch.randn(hidden, self.vocab_size, generator=generator).to(device)
+        shape = (MIXER.value_heads * MIXER.value_dim, self.vocab_size)
+        self._head = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(
+            device
+        )
 
     def __call__(
         self, cache: Any, step: Step, tokens: Tensor, keep: Tensor

@@ -77,7 +77,7 @@ def test_arguments_that_do_not_fit_are_named(change):
 
 
 @pytest.mark.parametrize(
-    "options", [{"temperature": -1}, {"temperature": torch.nan}, {"top_k": 0}, {"top_p": 0}]
+    "options", [{"temperature": -1}, {"temperature": torch.nan}, {"top_k": -1}, {"top_p": 0}]
 )
 def test_bad_sampling_is_refused(options):
     with pytest.raises(ConfigError, match=next(iter(options))):

@@ -111,6 +111,6 @@ def test_a_worker_that_does_not_suit_the_call_is_refused(device):
 
 
 def test_the_chat_example_reuses_each_turn(capsys):
-    runpy.run_path(Path(__file__).parents[1] / "examples" / "chat.py")["main"]()
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "chat.py")["main"]()
     reused = re.findall(r"(\d+) tokens reused", capsys.readouterr().out)
     assert reused == ["0", "137", "186"]

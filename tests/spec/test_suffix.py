@@ -34,4 +34,4 @@ def test_a_long_repetitive_prompt_stays_linear_in_size():
     for token in [0] + [1] * 20_000:
         automaton.append(token)
     assert automaton.match() == (19_999, 20_000)
-    assert sum(map(len, automaton._edges)) <= 3 * len(automaton.text)
+    assert sum(map(len, automaton.edges)) <= 3 * len(automaton.text)

@@ -25,7 +25,6 @@ from hybridstate.spec import (
     Sampling,
     SpecWorker,
     SuffixDrafter,
-    runner,
 )
 from tests.harness.tiny_models import (
     MAX_WIDTH,
@@ -243,26 +242,19 @@ def test_bad_requests_and_options_change_nothing(new_worker):
     assert_idle(worker)
 
 
+@pytest.mark.parametrize("warm", [False, True])
 @pytest.mark.parametrize("kind", ["none", "ragged", "mtp", "model"])
-def test_padded_frames_give_the_eager_tokens(kind, new_worker, device, monkeypatch):
-    """On a CPU the frames are run in place of being replayed."""
-    drafter = drafter_of(kind, device)
-    worker = new_worker(drafter)
-    if device == "cpu":
-        monkeypatch.setattr(
-            runner.StepRunner,
-            "_capture",
-            lambda self, function, frame, inputs: partial(
-                runner._call, function, frame.step, inputs
-            ),
-        )
-        worker._runner.graphs = True
-        if drafter is not None:
-            drafter.attach(worker)
+def test_graphs_give_the_eager_tokens(kind, warm, captures, new_worker, device):
+    worker = new_worker(drafter_of(kind, device))
+    if warm:
+        worker.warmup()
+        assert_idle(worker)
+    at_start = len(captures)
     requests = [worker.submit(prompt, 6 + 5 * n) for n, prompt in enumerate(PROMPTS)]
     worker.run()
     assert [r.output for r in requests] == [right(r)[: r.max_new_tokens] for r in requests]
     assert worker.stats.graph_steps == worker.stats.steps - 1
+    assert (len(captures) == at_start) == warm
     assert_idle(worker)
 
 

@@ -6,10 +6,11 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 from hybridstate.errors import CapacityError, ConfigError
 from hybridstate.integrations.transformers import CachedModel, load_mtp, stream
+from hybridstate.integrations.transformers.prompts import as_list
 from hybridstate.kernels.buffers import resolve_device
 from hybridstate.spec import Drafter, DraftModelDrafter, MTPDrafter, Sampling, Stats, SuffixDrafter
 
@@ -19,11 +20,13 @@ def run(arguments: argparse.Namespace) -> None:
     if not sampling.temperature and (sampling.top_k or sampling.top_p < 1):
         raise ConfigError("--top-k and --top-p apply to sampling; add --temperature")
     device = resolve_device(arguments.device)
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
     model = _load_model(arguments.model, arguments.dtype, device)
     tokenizer = _load(AutoTokenizer, arguments.model)
     prompts = [_encode(tokenizer, text, arguments.chat) for text in arguments.prompt]
-    ends = model.generation_config.eos_token_id
-    ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+    # A checkpoint's config may not name the token that ends a turn, while its tokenizer does.
+    ends = as_list(model.generation_config.eos_token_id) + as_list(tokenizer.eos_token_id)
     stats = Stats()
     updates = stream(
         model,
@@ -31,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.max_new_tokens,
         _drafter(arguments, model),
         stats=stats,
-        stop_tokens=[token for token in dict.fromkeys(ends) if token is not None],
+        stop_tokens=ends,
         sampling=sampling,
         seed=arguments.seed,
         rollback=arguments.rollback,
@@ -41,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     shown, start = 0, time.perf_counter()
     for index, tokens in updates:
         outputs[index] += tokens
-        if index == 0:  # the first answer is shown as it comes, less any half-made character
+        if index == 0:  # The first answer is shown as it comes, less any half-made character.
             text = tokenizer.decode(outputs[0], skip_special_tokens=True).rstrip("\ufffd")
             print(text[shown:], end="", flush=True)
             shown = max(shown, len(text))
@@ -82,5 +85,5 @@ def _load_model(name: str, dtype: torch.dtype | None, device: torch.device) -> A
 def _load(loader: Any, name: str, **options: Any) -> Any:
     try:
         return loader.from_pretrained(name, **options)
-    except Exception as error:  # transformers raises many kinds for a missing or damaged file
+    except Exception as error:  # transformers raises many kinds for a missing or damaged file.
         raise ConfigError(f"cannot load {name}: {error}") from error

@@ -33,7 +33,7 @@ HEAD_ACCURACY = 0.99
 
 def run(seconds: float, device: str) -> None:
     where = resolve_device(device)
-    logging.set_verbosity_error()  # its advice on faster kernels is for models of real size
+    logging.set_verbosity_error()  # Its advice on faster kernels is for models of real size.
     torch.manual_seed(0)
     model, head = train(seconds, where)
     print(f"Trained {model.num_parameters():,} parameters on three passages, a byte to a token.\n")
@@ -93,7 +93,9 @@ def train(seconds: float, device: torch.device) -> tuple[Any, MTPHead]:
     optimizer = torch.optim.AdamW(parameters, lr=4e-3, betas=(0.9, 0.95))
 
     deadline = time.monotonic() + seconds
-    with tqdm(total=100, desc="training", bar_format="{l_bar}{bar}| {elapsed}") as progress:
+    layout = "{l_bar}{bar}| {elapsed}"
+    # With `disable=None`, the bar is drawn on a terminal and never into a log.
+    with tqdm(total=100, desc="training", bar_format=layout, disable=None) as progress:
         for _ in range(MAX_TRAINING_STEPS):
             loss, learnt = _loss(model, head, text)
             progress.update(max(int(100 * learnt) - progress.n, 0))
@@ -125,7 +127,7 @@ def _recite(
 ) -> tuple[list[list[int]], Stats, float]:
     limit = max(map(len, PASSAGES))
     worker = make_worker(model, drafter, max_tokens=2 * limit, max_width=DEPTH + 1)
-    for _ in range(2 if worker.graphs else 1):  # a GPU compiles and captures in its first pass
+    for _ in range(2 if worker.graphs else 1):  # A GPU compiles and captures in its first pass.
         worker.stats, start = Stats(), time.perf_counter()
         requests = [worker.submit(prompt, limit) for prompt in prompts]
         worker.run()

@@ -1,17 +1,39 @@
 """`generate` and its relatives."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from hybridstate.config import MAX_LENGTH, MAX_REQUESTS, CacheConfig, check_options
 from hybridstate.errors import ConfigError, StepError, whole_number
-from hybridstate.integrations.transformers.model import CachedModel
+from hybridstate.integrations.transformers.model import CachedModel, unwrap
+from hybridstate.integrations.transformers.prompts import as_list, ids_of, read_prompts
 from hybridstate.managers import HybridCacheManager
 from hybridstate.spec import Drafter, Request, Sampling, SpecWorker, Stats
-from hybridstate.spec.accept import token_ids
+from hybridstate.spec.drafter import drafter_width
+from hybridstate.spec.guard import HeldInterrupt
 from hybridstate.spec.scheduler import reach
-from hybridstate.spec.worker import drafter_width
+
+DEFAULT_NEW_TOKENS = 128
+_WORKER_OPTIONS = {"max_tokens", "stop_tokens", "sampling", "seed", "graphs"}
+#: The fields of a cache's config that describe the model, and so are not a choice.
+_DESCRIBED = ("mixer", "layers", "attention", "dtype")
+_USE_SAMPLING = "pass sampling=Sampling(temperature, top_k=, top_p=), from hybridstate.spec"
+#: Options that transformers and vLLM have, and what does their job here.
+_COUNTERPARTS = {
+    **dict.fromkeys(["do_sample", "temperature", "top_k", "top_p"], _USE_SAMPLING),
+    **dict.fromkeys(["sampling_params", "generation_config"], _USE_SAMPLING),
+    **dict.fromkeys(["eos_token_id", "stop_token_ids", "stop"], "pass token ids as stop_tokens"),
+    **dict.fromkeys(["pixel_values", "pixel_values_videos"], "only text can run here"),
+    "pad_token_id": "outputs are not padded, and attention_mask marks a prompt's padding",
+    "input_ids": "pass the tokenizer's whole output as prompts, without **",
+    "assistant_model": "pass drafter=DraftModelDrafter(CachedModel(assistant))",
+    "prompt_lookup_num_tokens": "pass drafter=SuffixDrafter()",
+    "num_return_sequences": "repeat the prompt",
+    "streamer": "call stream",
+}
 
 
 def make_worker(
@@ -30,18 +52,24 @@ def make_worker(
     `stop_tokens` defaults to the model's end-of-sequence tokens. `cache_options` are fields of
     `CacheConfig`, with 8 for `max_requests` and the drafter's width for `max_width`.
     """
-    check_options(cache_options)
+    _check_options(cache_options)
     cached, width = CachedModel(model), drafter_width(drafter)
-    config = replace(
-        cached.cache_config, **{"max_requests": 8, "max_width": width, **cache_options}
-    )
+    own = cached.cache_config
+    described = {name: cache_options[name] for name in _DESCRIBED if name in cache_options}
+    for name in described:
+        if getattr(replace(own, **described), name) != getattr(own, name):
+            raise ConfigError(
+                f"{name}={described[name]!r} contradicts the model, which has "
+                f"{getattr(own, name)!r}; leave {name} out"
+            )
+    config = replace(own, **{"max_requests": 8, "max_width": width, **cache_options})
     if "num_pages" not in cache_options:
         tokens = whole_number("max_tokens", max_tokens, 1, MAX_LENGTH)
         pages = -(-(tokens + width) // config.page_size)
         config = replace(config, num_pages=config.max_requests * pages)
     if stop_tokens is None:
-        ends = model.generation_config.eos_token_id
-        stop_tokens = [ends] if isinstance(ends, int) else ends or []
+        settings = getattr(model, "generation_config", cached.source.generation_config)
+        stop_tokens = as_list(settings.eos_token_id)
     cache = HybridCacheManager(config, cached.device)
     return SpecWorker(
         cached, cache, drafter, stop_tokens=stop_tokens, sampling=sampling, seed=seed, graphs=graphs
@@ -50,75 +78,91 @@ def make_worker(
 
 def stream(
     model: Any,
-    prompts: Sequence[Sequence[int]],
-    max_new_tokens: int = 128,
+    prompts: Any = None,
+    max_new_tokens: int = DEFAULT_NEW_TOKENS,
     drafter: Drafter | None = None,
     *,
+    attention_mask: Any = None,
     stats: Stats | None = None,
     worker: SpecWorker | None = None,
     namespace: Hashable = None,
     **options: Any,
 ) -> Iterator[tuple[int, list[int]]]:
-    """A prompt's index and its newest tokens, as they come. `options` are `make_worker`'s.
+    """A prompt's index and its newest tokens, as they come. Leaving early cancels these prompts.
 
-    An idle `worker` from `make_worker` replaces them and `drafter`, and keeps its stored prefixes.
+    `prompts` is a tokenizer's output, or lists of token ids with or without an `attention_mask`.
+    `options` are `make_worker`'s. A `worker` from `make_worker` replaces them and `drafter`, and
+    keeps its stored prefixes from call to call.
     """
-    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-    if not isinstance(prompts, Sequence) or isinstance(prompts, str):
-        raise StepError("prompts must be a list of lists of token ids; tokenize text first")
-    prompts = [token_ids("a prompt", prompt) for prompt in prompts]
+    source = unwrap(model)
+    _check_options(options.keys() - _WORKER_OPTIONS)
+    prompts = read_prompts(prompts, attention_mask, source)
     limit = whole_number("max_new_tokens", max_new_tokens, 0, MAX_LENGTH, StepError)
+    if not isinstance(stats, Stats | None):
+        raise ConfigError(f"stats must be a Stats or None, not {stats!r}")
     if worker is None:
+        _warn_of_mistaken_limits(prompts, limit, options)
         options = _sized(prompts, limit, drafter_width(drafter), options)
         worker = make_worker(model, drafter, **options)
-    else:
-        _check_worker(worker, model, drafter, options)
+    elif not isinstance(worker, SpecWorker) or getattr(worker.model, "source", None) is not source:
+        raise ConfigError("worker must come from make_worker, for this same model")
+    elif options or drafter not in (None, worker.drafter):
+        limit_hint = ". The limit on output is max_new_tokens" if "max_tokens" in options else ""
+        raise ConfigError(
+            f"a worker has its own drafter and options; give them to make_worker{limit_hint}"
+        )
+    indices: dict[Request, int] = {}
     try:
-        numbers = {worker.submit(p, limit, namespace=namespace): n for n, p in enumerate(prompts)}
+        with HeldInterrupt():  # Every request that is submitted must also be noted.
+            for index, prompt in enumerate(prompts):
+                indices[worker.submit(prompt, limit, namespace=namespace)] = index
+        return _indexed(worker.stream(indices, stats=stats), indices)
     except BaseException:
-        worker.cancel()
+        for request in indices:
+            worker.cancel(request)
         raise
-    return _numbered(worker, numbers, stats)
 
 
 def generate(
     model: Any,
-    prompts: Sequence[Sequence[int]],
-    max_new_tokens: int = 128,
+    prompts: Any = None,
+    max_new_tokens: int = DEFAULT_NEW_TOKENS,
     drafter: Drafter | None = None,
     *,
     stats: Stats | None = None,
     **options: Any,
 ) -> list[list[int]]:
-    """Each prompt's new tokens, a stop token included. `stats` is added to, if given."""
-    updates = stream(model, prompts, max_new_tokens, drafter, stats=stats, **options)
-    outputs: list[list[int]] = [[] for _ in prompts]
-    for index, tokens in updates:
-        outputs[index] += tokens
+    """Each prompt's new tokens, a stop token included. The arguments are those of `stream`."""
+    updates: Any = stream(model, prompts, max_new_tokens, drafter, stats=stats, **options)
+    outputs: list[list[int]] = [[] for _ in ids_of(prompts)]
+    with closing(updates):
+        for index, tokens in updates:
+            outputs[index] += tokens
     return outputs
 
 
-def _check_worker(
-    worker: SpecWorker, model: Any, drafter: Drafter | None, options: dict[str, Any]
-) -> None:
-    if not isinstance(worker, SpecWorker) or getattr(worker.model, "_source", None) is not model:
-        raise ConfigError("worker must come from make_worker, for this same model")
-    if options or drafter not in (None, worker.drafter):
-        raise ConfigError("a worker has its own drafter and options; give them to make_worker")
-    if not worker.idle:
-        raise StepError("the worker has unfinished requests; run or cancel them first")
+def _indexed(updates: Any, indices: dict[Request, int]) -> Iterator[tuple[int, list[int]]]:
+    with closing(updates):
+        for request, tokens in updates:
+            yield indices[request], tokens
 
 
-def _numbered(
-    worker: SpecWorker, numbers: dict[Request, int], stats: Stats | None
-) -> Iterator[tuple[int, list[int]]]:
-    own, worker.stats = worker.stats, stats or worker.stats
-    try:
-        for request, tokens in worker.stream():
-            yield numbers[request], tokens
-    finally:
-        worker.stats = own
-        worker.cancel()
+def _check_options(names: Iterable[str]) -> None:
+    for name in sorted(_COUNTERPARTS.keys() & names):
+        raise ConfigError(f"{name!r} is not an option; {_COUNTERPARTS[name]}")
+    check_options(names)
+
+
+def _warn_of_mistaken_limits(prompts: list[list[int]], limit: int, options: dict[str, Any]) -> None:
+    """In vLLM, `max_tokens` is the limit on output."""
+    if "max_tokens" in options:
+        tokens = whole_number("max_tokens", options["max_tokens"], 1, MAX_LENGTH)
+        if limit == DEFAULT_NEW_TOKENS or tokens < max(map(len, prompts), default=0) + limit:
+            warnings.warn(
+                f"max_tokens={tokens} sizes a kept worker's cache, and does not limit the output; "
+                f"that is max_new_tokens, which is {limit}",
+                stacklevel=3,
+            )
 
 
 def _sized(

@@ -14,7 +14,7 @@ ATTENTION = "hybridstate"
 
 
 @dataclass
-class Call:
+class StepContext:
     """Travels through a model's forward as the keyword `hybridstate`."""
 
     cache: Any
@@ -30,15 +30,17 @@ def _attend(
     attention_mask: object,
     *,
     scaling: float,
-    hybridstate: Call | None,
+    hybridstate: StepContext | None,
     **unused: object,
 ) -> tuple[torch.Tensor, None]:
-    if hybridstate is None:  # whole sequences, as when training an MTP head
+    if hybridstate is None:  # These are whole sequences, as when training an MTP head.
         out = nn.functional.scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=scaling, enable_gqa=True
         )
         return out.transpose(1, 2), None
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    if not q.dtype == k.dtype == v.dtype == (dtype := hybridstate.cache.config.dtype):
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)  # The model has an autocast of its own.
     out = hybridstate.cache.attend(hybridstate.step, module.layer_idx, q, k, v, scale=scaling)
     return out[None], None
 
@@ -46,7 +48,7 @@ def _attend(
 AttentionInterface.register(ATTENTION, _attend)
 
 
-class Recurrent(nn.Module):
+class StandIn(nn.Module):
     """The original layer's projections and norm around the cache's `forward`."""
 
     def __init__(self, original: Any, layer: int) -> None:
@@ -58,7 +60,7 @@ class Recurrent(nn.Module):
         raise NotImplementedError
 
     def forward(
-        self, hidden_states: torch.Tensor, *, hybridstate: Call, **unused: object
+        self, hidden_states: torch.Tensor, *, hybridstate: StepContext, **unused: object
     ) -> torch.Tensor:
         own = self.original
         weights = MixerWeights(
@@ -69,19 +71,21 @@ class Recurrent(nn.Module):
             getattr(own, "D", None),
         )
         x, a, b, z = self.project(hidden_states[0])
+        if x.dtype != (dtype := hybridstate.cache.config.dtype):  # As in `_attend`.
+            x, a, b = x.to(dtype), a.to(dtype), None if b is None else b.to(dtype)
         out = hybridstate.cache.forward(hybridstate.step, self.layer, weights, x, a, b)
         out = own.norm(out.reshape(z.shape), z).to(hidden_states.dtype)
         return own.out_proj(out.reshape(1, len(x), -1))
 
 
-class Qwen35(Recurrent):
+class Qwen35(StandIn):
     def project(self, hidden: torch.Tensor) -> tuple[Any, ...]:
         own = self.original
         z = own.in_proj_z(hidden).reshape(-1, own.head_v_dim)
         return own.in_proj_qkv(hidden), own.in_proj_a(hidden), own.in_proj_b(hidden), z
 
 
-class Qwen3Next(Recurrent):
+class Qwen3Next(StandIn):
     def project(self, hidden: torch.Tensor) -> tuple[Any, ...]:
         own = self.original
         # Both projections are interleaved by key head.
@@ -92,7 +96,7 @@ class Qwen3Next(Recurrent):
         return x, a.flatten(1), b.flatten(1), z.reshape(-1, own.head_v_dim)
 
 
-class Mamba(Recurrent):
+class Mamba(StandIn):
     def project(self, hidden: torch.Tensor) -> tuple[Any, ...]:
         own = self.original
         z, x, dt = own.in_proj(hidden).split(
@@ -102,7 +106,7 @@ class Mamba(Recurrent):
 
 
 #: By `model_type`, less any "_text": where a decoder layer keeps its mixer, and the stand-in.
-FAMILIES: dict[str, tuple[str, type[Recurrent]]] = {
+FAMILIES: dict[str, tuple[str, type[StandIn]]] = {
     "qwen3_5": ("linear_attn", Qwen35),
     "qwen3_5_moe": ("linear_attn", Qwen35),
     "qwen3_next": ("linear_attn", Qwen3Next),

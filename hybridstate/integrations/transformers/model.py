@@ -1,53 +1,94 @@
 """A transformers model whose state lives in our cache."""
 
-import copy
-from itertools import chain
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from hybridstate.config import CacheConfig
-from hybridstate.errors import ConfigError
-from hybridstate.integrations.transformers.layers import ATTENTION, FAMILIES, Call
+from hybridstate.errors import ConfigError, StepError
+from hybridstate.integrations.transformers.layers import ATTENTION, FAMILIES, StepContext
+from hybridstate.integrations.transformers.mirror import mirror
 from hybridstate.managers import Step
+from hybridstate.spec.ambient import autocast_for
+from hybridstate.spec.watch import ModelWatch
 
 _NO_MASKS = dict.fromkeys(("full_attention", "linear_attention", "sliding_attention"))
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 class CachedModel:
-    """A `hybridstate.spec.Model` that shares `model`'s weights and leaves `model` as it is."""
+    """A `hybridstate.spec.Model` that runs `model` as it is at each call, and never changes it.
+
+    `model` may be a `PeftModel`, or compiled. It runs in evaluation mode, and uncompiled.
+    """
 
     def __init__(self, model: Any) -> None:
-        self._source, self.cache_config = model, describe(model)
-        self.device: torch.device = model.device
-        self.vocab_size: int = model.config.get_text_config().vocab_size
+        #: The transformers model itself, without any wrapper.
+        self.source = unwrap(model)
+        self.cache_config = describe(self.source)
+        self.device: torch.device = self.source.device
+        self._text_config = self.source.config.get_text_config()
+        self.watch = ModelWatch(self.source, [self.source.config, self._text_config])
+        self._build()
 
-        shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        self._model = copy.deepcopy(model, shared).eval()
-        self._model.set_attn_implementation(ATTENTION)
-        decoder = self._model.get_decoder()
+    #: It follows `resize_token_embeddings`.
+    vocab_size: int = property(lambda self: self._text_config.vocab_size)  # type: ignore[assignment]
+
+    def check_prompt(self, tokens: Sequence[int]) -> None:
+        """Raise `StepError` if a prompt holds a placeholder for an image, a video or a sound."""
+        for name in _PLACEHOLDERS:
+            if (token := getattr(self.source.config, name, None)) is not None and token in tokens:
+                raise StepError(
+                    f"a prompt holds the model's {name}, {token}, but only text can run here; "
+                    "use the model's own generate for that prompt"
+                )
+
+    def __call__(
+        self, cache: Any, step: Step, tokens: torch.Tensor, keep: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if not torch.compiler.is_compiling():
+            self._follow_source()
+        context = StepContext(cache, step)
+        with autocast_for(cache):
+            output = self._model(
+                input_ids=tokens[None],
+                position_ids=cache.positions(step)[None],
+                attention_mask=_NO_MASKS,
+                use_cache=False,
+                return_dict=True,
+                logits_to_keep=keep,
+                hybridstate=context,
+            )
+        return output.logits[0], context.hidden
+
+    def _follow_source(self) -> None:
+        self.watch.look()
+        if self.watch.layout == self._layout:
+            return
+        config, device = describe(self.source), self.source.device
+        if (config, device) != (self.cache_config, self.device):
+            raise ConfigError(
+                f"the model's shape, dtype or device has changed (it was {self.cache_config.dtype}"
+                f" on {self.device}, and is {config.dtype} on {device}); make a new worker for it"
+            )
+        self._build()
+
+    def _build(self) -> None:
+        """Mirror the model, and put the stand-ins in the mirror."""
+        model = mirror(self.source)
+        model.set_attn_implementation(ATTENTION)
+        decoder = model.get_decoder()
         decoder.config.output_router_logits = False
         decoder.register_forward_hook(_keep_hidden, with_kwargs=True)
         for layer in self.cache_config.layers:
             name, stand_in = FAMILIES[family(model)]
             block = decoder.layers[layer]
+            block = getattr(block, "_orig_mod", block)
             setattr(block, name, stand_in(getattr(block, name), layer))
-
-    def __call__(
-        self, cache: Any, step: Step, tokens: torch.Tensor, keep: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        call = Call(cache, step)
-        output = self._model(
-            input_ids=tokens[None],
-            position_ids=cache.positions(step)[None],
-            attention_mask=_NO_MASKS,
-            use_cache=False,
-            return_dict=True,
-            logits_to_keep=keep,
-            hybridstate=call,
-        )
-        return output.logits[0], call.hidden
+        self._model, self._layout = model, self.watch.layout
 
 
 def _keep_hidden(decoder: object, args: object, kwargs: dict[str, Any], output: Any) -> None:
@@ -58,12 +99,35 @@ def family(model: Any) -> str:
     return model.config.get_text_config().model_type.removesuffix("_text")
 
 
+def unwrap(model: Any) -> Any:
+    """The transformers model inside any wrappers from `torch.compile`, peft or DDP."""
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    for adapter in getattr(model, "peft_config", {}).values():
+        # These work in peft's own forward. The others work inside the layers that they change.
+        whole_prompt = adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", 0)
+        if whole_prompt or adapter.peft_type in ("XLORA", "POLY", "ADAPTION_PROMPT"):
+            raise ConfigError(
+                f"this {type(adapter).__name__} adapter adds to the prompt or reads all of it, "
+                "which a step cannot do; use the model's own generate, or a plain LoRA adapter"
+            )
+    if isinstance(model, PreTrainedModel) and model.get_output_embeddings() is not None:
+        return model
+    if type(model).__module__.startswith("peft."):
+        return unwrap(next(model.children()))
+    raise ConfigError(
+        f"model must be a transformers model with a language-model head, not a "
+        f"{type(model).__name__}; load it with AutoModelForCausalLM"
+    )
+
+
 def describe(model: Any) -> CacheConfig:
-    """The layers that `model` needs of a cache, or the reason why it cannot run on one."""
-    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+    """The layers that an unwrapped model needs of a cache, or the reason why it cannot use one."""
+    if (model.tp_size or 1) > 1 or any(hasattr(p, "device_mesh") for p in model.parameters()):
         raise ConfigError(
-            f"model must be a transformers model with a language-model head, not a "
-            f"{type(model).__name__}; load it with AutoModelForCausalLM"
+            "the model is sharded across ranks, by tensor parallelism or FSDP, and a worker runs "
+            "on one; load the whole model on one device"
         )
     dtype = model.get_input_embeddings().weight.dtype
     config, name = CacheConfig.from_model(model.config, dtype=dtype), family(model)

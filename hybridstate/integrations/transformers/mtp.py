@@ -1,21 +1,18 @@
 """The multi-token prediction layers of Qwen3.5 and Qwen3-Next, which transformers does not load."""
 
 import copy
-import json
 import os
-from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import nn
-from transformers.utils import cached_file
 
 from hybridstate.errors import ConfigError, whole_number
-from hybridstate.integrations.transformers.layers import ATTENTION, Call
-from hybridstate.integrations.transformers.model import describe, family
+from hybridstate.integrations.transformers.checkpoint import read_weights
+from hybridstate.integrations.transformers.layers import ATTENTION, StepContext
+from hybridstate.integrations.transformers.model import describe, family, unwrap
 from hybridstate.managers import Step
 
 _FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
@@ -23,12 +20,14 @@ _PREFIX = "mtp."
 _MAX_LAYERS = 32
 
 
-class _Shared(NamedTuple):
-    """The target's modules, in a tuple so that they do not become the head's."""
+class _Target:
+    """Holds the target so that its modules are neither among the head's, nor copied with it."""
 
-    embed: nn.Module
-    rotate: nn.Module
-    project: nn.Module
+    def __init__(self, model: Any) -> None:
+        self.model, self.rotate = model, model.get_decoder().rotary_emb
+
+    def __deepcopy__(self, memo: object) -> "_Target":
+        return self
 
 
 class MTPHead(nn.Module):
@@ -39,6 +38,7 @@ class MTPHead(nn.Module):
 
     def __init__(self, model: Any, num_layers: int = 1) -> None:
         super().__init__()
+        model = unwrap(model)
         target = describe(model)
         if family(model) not in _FAMILIES or target.attention is None:
             raise ConfigError(
@@ -50,12 +50,10 @@ class MTPHead(nn.Module):
         self.hidden_size: int = decoder.config.hidden_size
         attention = replace(target.attention, layers=[0])
         self.cache_config = replace(target, mixer=None, layers=[], attention=attention)
-        self._shared = _Shared(
-            model.get_input_embeddings(), decoder.rotary_emb, model.get_output_embeddings()
-        )
+        self._target = _Target(model)
 
         config, like = copy.deepcopy(decoder.config), target.attention.layers[-1]
-        config._attn_implementation = ATTENTION
+        config.update({"_attn_implementation": ATTENTION})
         norm = type(decoder.norm)
         with torch.device(model.device):
             self.pre_fc_norm_embedding = norm(self.hidden_size, eps=config.rms_norm_eps)
@@ -67,7 +65,7 @@ class MTPHead(nn.Module):
         for layer in layers:
             layer.self_attn.layer_idx = 0
         for parameter in self.parameters():
-            if parameter.ndim > 1:  # experts are made empty
+            if parameter.ndim > 1:  # transformers leaves the experts empty.
                 nn.init.normal_(parameter, std=config.initializer_range)
         self.to(target.dtype).eval()
 
@@ -75,7 +73,7 @@ class MTPHead(nn.Module):
         self, cache: Any, step: Step, layer: int, tokens: torch.Tensor, hidden: torch.Tensor
     ) -> torch.Tensor:
         positions = cache.positions(step)[None]
-        return self._run(layer, tokens[None], hidden[None], positions, Call(cache, step))[0]
+        return self._run(layer, tokens[None], hidden[None], positions, StepContext(cache, step))[0]
 
     def predict(self, layer: int, tokens: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """`forward` without a cache, on whole sequences `[batch, length]`, as for training."""
@@ -83,7 +81,7 @@ class MTPHead(nn.Module):
         return self._run(layer, tokens, hidden, positions, None)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._shared.project(hidden)
+        return self._target.model.get_output_embeddings()(hidden)
 
     def _run(
         self,
@@ -91,27 +89,47 @@ class MTPHead(nn.Module):
         tokens: torch.Tensor,
         hidden: torch.Tensor,
         positions: torch.Tensor,
-        call: Call | None,
+        context: StepContext | None,
     ) -> torch.Tensor:
-        embedded = self.pre_fc_norm_embedding(self._shared.embed(tokens))
+        embedded = self.pre_fc_norm_embedding(self._target.model.get_input_embeddings()(tokens))
         joined = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(hidden)], -1))
-        if hasattr(self._shared.rotate, "mrope_section"):
+        if hasattr(self._target.rotate, "mrope_section"):
             positions = positions.expand(3, -1, -1)
-        rotation = self._shared.rotate(joined, positions)
-        return self.norm(self.layers[layer](joined, position_embeddings=rotation, hybridstate=call))
+        rotation = self._target.rotate(joined, positions)
+        return self.norm(
+            self.layers[layer](joined, position_embeddings=rotation, hybridstate=context)
+        )
 
 
-def load_mtp(model: Any, source: str | os.PathLike[str] | None = None) -> MTPHead:
+def load_mtp(
+    model: Any,
+    source: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    subfolder: str = "",
+    variant: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
+    local_files_only: bool = False,
+) -> MTPHead:
     """`model`'s MTP layers, from the safetensors of the checkpoint that it came from.
 
-    `source` names another folder, hub repository or safetensors file.
+    `source` names another folder, hub repository or safetensors file. The keywords are those of
+    `from_pretrained`: repeat any that it was given. FP8 weights are converted to the model's dtype.
     """
-    describe(model)
+    describe(model := unwrap(model))
     source = os.fspath(model.name_or_path if source is None else source)
+    options = {
+        "revision": revision,
+        "subfolder": subfolder,
+        "cache_dir": cache_dir,
+        "token": token,
+        "local_files_only": local_files_only,
+    }
     if not source:
         raise ConfigError("the model was not loaded from a checkpoint; pass source")
     try:
-        weights = _stack_experts(_read(source))
+        weights = read_weights(model, source, _PREFIX, variant, options)
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise ConfigError(f"cannot read MTP weights from {source}: {error}") from None
     layers = {name.split(".")[1] for name in weights if name.startswith("layers.")}
@@ -124,45 +142,3 @@ def load_mtp(model: Any, source: str | os.PathLike[str] | None = None) -> MTPHea
         reason = " ".join(str(error).split())[:400]
         raise ConfigError(f"the MTP weights in {source} do not fit the model: {reason}") from None
     return head
-
-
-def _read(source: str) -> dict[str, torch.Tensor]:
-    weights: dict[str, torch.Tensor] = {}
-    for path in _files(source):
-        with safe_open(path, framework="pt") as file:
-            names = [name for name in file.keys() if name.startswith(_PREFIX)]  # noqa: SIM118
-            weights |= {name.removeprefix(_PREFIX): file.get_tensor(name) for name in names}
-    return weights
-
-
-def _files(source: str) -> list[str]:
-    if Path(source).is_file():
-        return [source]
-    if Path(source).is_dir():
-        return sorted(map(str, Path(source).glob("*.safetensors")))
-    index = cached_file(
-        source, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
-    )
-    names = {"model.safetensors"}
-    if index is not None:
-        homes = json.loads(Path(index).read_text())["weight_map"]
-        names = {home for name, home in homes.items() if name.startswith(_PREFIX)}
-    return [cached_file(source, name) for name in sorted(names)]
-
-
-def _stack_experts(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Checkpoints may keep experts one by one; transformers stacks them, gate before up."""
-    stacked = dict(weights)
-    for name in weights:
-        if name.endswith(".experts.0.down_proj.weight"):
-            base, gate_ups = name.removesuffix("0.down_proj.weight"), []
-            downs: list[torch.Tensor] = []
-            while (expert := f"{base}{len(downs)}.") + "down_proj.weight" in stacked:
-                gate, up, down = (
-                    stacked.pop(f"{expert}{part}_proj.weight") for part in ("gate", "up", "down")
-                )
-                gate_ups.append(torch.cat([gate, up]))
-                downs.append(down)
-            stacked[base + "gate_up_proj"] = torch.stack(gate_ups)
-            stacked[base + "down_proj"] = torch.stack(downs)
-    return stacked

@@ -23,8 +23,8 @@ def test_the_model_is_left_as_it_was():
     model = copy.deepcopy(tiny_model("qwen3_5_vision")).train()
 
     def state():
-        modules = [(type(m), m.training, len(m._forward_hooks)) for m in model.modules()]
-        return modules, model.config.to_dict(), model.config.text_config._attn_implementation
+        modules = [(type(m), m.training, len(vars(m)["_forward_hooks"])) for m in model.modules()]
+        return modules, model.config.to_dict(), repr(vars(model.config.text_config))
 
     before, weights = state(), copy.deepcopy(model.state_dict())
     generate(model, PROMPTS[:2], 4, SuffixDrafter())
@@ -90,7 +90,7 @@ def test_what_cannot_run_is_refused_by_name():
     ]:
         with pytest.raises(ConfigError, match=message):
             generate(model, [[1]])
-    with pytest.raises(ConfigError, match="'do_sample' is not an option"):
+    with pytest.raises(ConfigError, match=r"'do_sample' is not an option; .*Sampling"):
         generate(tiny_model("qwen3_5"), [[1]], do_sample=True)
 
 

@@ -1,0 +1,38 @@
+"""New tokens on their way to whoever reads them."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from hybridstate.spec.request import Request
+
+Update = tuple[Request, list[int]]
+
+
+class Outbox:
+    """A request's tokens go to the stream that owns it, or else wait for `SpecWorker.step`."""
+
+    def __init__(self) -> None:
+        self.unread: dict[Request, list[int]] = {}
+        #: The queue of the stream that owns each unfinished request.
+        self.queues: dict[Request, deque[Update]] = {}
+
+    def subscribe(self, requests: Iterable[Request]) -> deque[Update]:
+        queue: deque[Update] = deque()
+        for request in requests:
+            if request in self.unread:
+                queue.append((request, self.unread.pop(request)))
+            if request.finish_reason is None:
+                self.queues[request] = queue
+        return queue
+
+    def post(self, request: Request, tokens: list[int]) -> None:
+        if request in self.queues:
+            self.queues[request].append((request, tokens))
+        elif request in self.unread:
+            self.unread[request] += tokens
+        else:
+            self.unread[request] = tokens
+
+    def take(self) -> dict[Request, list[int]]:
+        unread, self.unread = self.unread, {}
+        return unread

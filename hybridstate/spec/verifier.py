@@ -1,0 +1,204 @@
+"""The part of the worker that runs the target model on a step, and promotes what is accepted."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from hybridstate.errors import StepError
+from hybridstate.managers import Extend, RecurrentCacheManager, Step, Verify
+from hybridstate.pools.staging import upload
+from hybridstate.spec.accept import NOT_PROBABILITIES
+from hybridstate.spec.batch import ROOT, DecodeBatch, Drafted, Grid
+from hybridstate.spec.model import Model
+from hybridstate.spec.request import Request
+from hybridstate.spec.runner import Batch, StepRunner
+from hybridstate.spec.sampler import Sampler
+from hybridstate.spec.sampling import NO_TOKEN
+from hybridstate.spec.watch import watch_of
+
+NOT_FINITE = (
+    "the model's logits are not finite; look for NaN or infinity in its weights, and if it runs "
+    "in float16, try bfloat16"
+)
+
+
+class Outcome(NamedTuple):
+    """What one row came to."""
+
+    #: Where the row starts among the step's tokens, and which of its tokens were committed.
+    first: int
+    nodes: Sequence[int]
+    new_tokens: list[int]
+    #: Why the request cannot go on.
+    fault: str | None = None
+
+
+class Verified(NamedTuple):
+    outcomes: dict[Request, Outcome]
+    #: The model's last hidden state at each of the step's tokens.
+    hidden: torch.Tensor | None
+    replayed: bool
+
+
+class _Prompts(NamedTuple):
+    """A step's chunks of prompts on the device. They come after its decoding rows."""
+
+    tokens: torch.Tensor
+    #: The place of each chunk's last token among the step's tokens.
+    lasts: torch.Tensor
+    uniform: torch.Tensor | None
+
+
+class _Output(NamedTuple):
+    #: From `Sampler.judge`, or only a token for each row if nothing was drafted.
+    verdicts: torch.Tensor | None
+    #: The token after each chunk.
+    after_chunks: torch.Tensor | None
+    hidden: torch.Tensor | None
+
+
+class Verifier:
+    def __init__(
+        self, model: Model, cache: RecurrentCacheManager, sampler: Sampler, *, use_graphs: bool
+    ) -> None:
+        self.model, self.watch = model, watch_of(model)
+        self.runner = StepRunner(cache, [self.watch], use_graphs=use_graphs)
+        self._cache, self._sampler = cache, sampler
+
+    def capture(self, drafted: Drafted) -> None:
+        """Capture the graph that rows like these would replay."""
+        rows, noise = len(drafted.widths), None
+        if not self._sampler.greedy:
+            noise = drafted.batch.table.new_zeros(rows, drafted.width, 2, dtype=torch.float32)
+        batch = _with_noise(drafted.batch, noise)
+        self.runner.capture(partial(self._forward, None), rows, drafted.width, batch)
+
+    def verify(
+        self, decoding: Sequence[Request], drafted: Drafted | None, chunks: Mapping[Request, int]
+    ) -> Verified:
+        """Run the model, accept and promote. Reading the new tokens is the only wait."""
+        widths, width = (drafted.widths, drafted.width) if drafted else ([], 1)
+        kind: Any = Verify if width > 1 else Extend
+        rows = [*map(kind, decoding, widths)]
+        rows += [Extend(request, size) for request, size in chunks.items()]
+        firsts = list(accumulate([*widths, *chunks.values()], initial=0))
+        noise, count = self._sampler.noise([*decoding, *chunks], width), len(decoding)
+        prompts = None
+        if chunks:
+            uniform, noise = (None, None) if noise is None else (noise[count:, 0, 0], noise[:count])
+            prompts = self._prompts(chunks, firsts[count + 1 :], uniform)
+        batch = _with_noise(drafted.batch, noise) if drafted else Batch()
+
+        function = partial(self._forward, prompts)
+        outcomes: dict[Request, Outcome] = {}
+        with self.runner.run(function, rows, None if chunks else width, batch) as (step, output):
+            if replayed := self.runner.use_graphs and not chunks:
+                self.watch.look()  # This costs nothing here, since the GPU is busy.
+            if drafted and output.verdicts is not None:
+                decoded = _outcomes(drafted, firsts[:count], output.verdicts.tolist())
+                outcomes.update(zip(decoding, decoded, strict=True))
+            if width > 1:
+                leaves = [outcome.nodes[-1] if outcome.nodes else -1 for outcome in decoded]
+                self._cache.promote(step, leaves=leaves)
+        if batch.parents is not None and -1 in leaves:
+            with suppress(StepError):  # The cache has flagged the same bad tree that we report.
+                self._cache.check()
+
+        tokens = [] if output.after_chunks is None else output.after_chunks.tolist()
+        for (request, size), first, token in zip(
+            chunks.items(), firsts[count:], tokens, strict=False
+        ):
+            is_last = request.num_cached + size == len(request.prompt)
+            outcomes[request] = _outcome(first, range(size), [token] if is_last else [])
+        return Verified(outcomes, output.hidden, replayed)
+
+    def _prompts(
+        self, chunks: Mapping[Request, int], ends: list[int], uniform: torch.Tensor | None
+    ) -> _Prompts:
+        tokens = []
+        for request, size in chunks.items():
+            tokens += request.prompt[request.num_cached : request.num_cached + size]
+        device = self._cache.device
+        return _Prompts(upload(tokens, device), upload([end - 1 for end in ends], device), uniform)
+
+    def _forward(self, prompts: _Prompts | None, step: Step, batch: Batch) -> _Output:
+        """All of a step that happens on the device."""
+        tokens, keep, grid = [], [], None
+        if isinstance(batch, DecodeBatch):
+            if batch.guesses is None and batch.table.shape[1] == ROOT + 1:
+                tokens.append(batch.table[:, ROOT])
+                keep.append(torch.arange(len(batch.table), device=batch.table.device))
+            else:
+                grid = Grid(batch)
+                tokens.append(grid.packed(step.num_tokens - len(prompts.tokens if prompts else ())))
+                keep.append(grid.places)
+        if prompts:
+            tokens.append(prompts.tokens)
+            keep.append(prompts.lasts)
+        logits, hidden = self.model(self._cache, step, _joined(tokens), _joined(keep))
+        wanted = (sum(map(len, keep)), self.model.vocab_size)
+        if logits.shape != wanted:
+            raise StepError(f"the model's logits are {list(logits.shape)}, not {list(wanted)}")
+
+        verdicts = after_chunks = None
+        if isinstance(batch, DecodeBatch):
+            own = logits[: len(keep[0])]
+            if grid is not None:
+                verdicts = self._sampler.judge(batch, grid, own.unflatten(0, grid.tokens.shape))
+            else:
+                uniform = None if batch.noise is None else batch.noise[:, 0, 1]
+                verdicts = self._sampler.choose(own, uniform)
+        if prompts:
+            after_chunks = self._sampler.choose(logits[-len(prompts.lasts) :], prompts.uniform)
+        return _Output(verdicts, after_chunks, hidden)
+
+
+def _with_noise(batch: DecodeBatch, noise: torch.Tensor | None) -> DecodeBatch:
+    if noise is not None:
+        return replace(batch, noise=noise)
+    return batch if batch.probs is None else replace(batch, probs=None)  # Greedy rows ignore them.
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+
+
+def _outcomes(drafted: Drafted, firsts: list[int], verdicts: list[Any]) -> list[Outcome]:
+    outcomes, width, parents = [], drafted.width, drafted.batch.parents
+    for row, (first, verdict) in enumerate(zip(firsts, verdicts, strict=False)):
+        if row in drafted.faults:
+            outcome = Outcome(first, (), [], drafted.faults[row])
+        elif width == 1:
+            outcome = _outcome(first, (0,), [verdict])
+        elif not (count := verdict[0]):
+            outcome = Outcome(first, (), [], _fault_of_draft(drafted, row))
+        elif parents is None:
+            outcome = _outcome(first, range(count), verdict[1 : 1 + count])
+        else:
+            path = verdict[1 + width : 1 + width + count]
+            outcome = _outcome(first, path, [verdict[1 + node] for node in path])
+        outcomes.append(outcome)
+    return outcomes
+
+
+def _outcome(first: int, nodes: Sequence[int], tokens: list[int]) -> Outcome:
+    if tokens and tokens[-1] == NO_TOKEN:
+        return Outcome(first, nodes, tokens[:-1], NOT_FINITE)
+    return Outcome(first, nodes, tokens)
+
+
+def _fault_of_draft(drafted: Drafted, row: int) -> str:
+    """Why the device found a row's draft unsound. This waits, but only after a fault."""
+    if drafted.batch.parents is not None:
+        parents = drafted.batch.parents[row, : drafted.widths[row]].tolist()
+        if not all(min(node - 1, 0) <= parent < node for node, parent in enumerate(parents)):
+            return (
+                f"Draft.parents {parents} is not a tree; the root's parent is -1, and every other "
+                "parent comes before its child"
+            )
+    return f"Draft.probs {NOT_PROBABILITIES}"

@@ -1,0 +1,81 @@
+"""Notices when a model changes, since CUDA graphs and stored prefixes are then out of date."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_count_of_writes = attrgetter("_version")
+
+
+class ModelWatch:
+    """Compares a module's tensors and submodules with what they were when it last looked.
+
+    With `configs`, it also compares those objects and each module's plain attributes, such as its
+    active adapter. torch does not count writes through `tensor.data`, so those go unseen.
+    """
+
+    def __init__(self, module: nn.Module, configs: Iterable[object] = ()) -> None:
+        self._module, self._configs = module, list(configs)
+        #: Counts the changes that a CUDA graph would miss, which is all but writes in place.
+        self.layout = 0
+        #: Counts every change.
+        self.revision = 0
+        self._writes: list[int] = []
+        self._record()
+
+    def look(self) -> None:
+        """Bring the two counts up to date."""
+        try:
+            # One comparison runs in C, and passes quickly over objects that are the same.
+            same = self._containers == self._copies
+        except (RuntimeError, ValueError):  # It reached a tensor or an array that was replaced.
+            same = False
+        if not same or self._addresses != self._read_addresses():
+            self._record()
+            self.layout += 1
+            self.revision += 1
+        elif (writes := self._read_writes()) != self._writes:
+            self._writes = writes
+            self.revision += 1
+
+    def glance(self) -> None:
+        """Look only if a tensor has moved. This is quick, and keeps a graph off freed memory."""
+        if self._addresses != self._read_addresses():
+            self.look()
+
+    def _record(self) -> None:
+        self._containers: list[Any] = [vars(config) for config in self._configs]
+        for module in self._module.modules():
+            attributes = vars(module)
+            if not self._configs:
+                self._containers += [attributes[name] for name in _MEMBERS]
+                continue
+            self._containers.append(attributes)
+            self._containers += [
+                value
+                for name, value in attributes.items()
+                if isinstance(value, dict | list) and ("hook" not in name or name in _FORWARD_HOOKS)
+            ]
+        self._copies = [container.copy() for container in self._containers]
+        parameters = list(self._module.parameters())
+        self._tensors = [*parameters, *self._module.buffers()]
+        self._counted = [parameter for parameter in parameters if not parameter.is_inference()]
+        self._addresses, self._writes = self._read_addresses(), self._read_writes()
+
+    def _read_addresses(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, self._tensors))
+
+    def _read_writes(self) -> list[int]:
+        return list(map(_count_of_writes, self._counted))
+
+
+def watch_of(model: object) -> ModelWatch:
+    """The watch that `model` keeps, or a new one, which sees nothing unless it is a module."""
+    if isinstance(own := getattr(model, "watch", None), ModelWatch):
+        return own
+    return ModelWatch(model if isinstance(model, nn.Module) else nn.Module())
