@@ -27,7 +27,7 @@ PROTOCOL = 1
 MAX_TIMEOUT = 86_400
 
 _HEAD_DIMS = {"conv": 1, "ssm": 1, "keys": 2, "values": 2}
-_DTYPES = tuple(DTYPES.values())
+_DTYPES = tuple(DTYPES)
 _ABSENT = -1
 
 

@@ -1,40 +1,34 @@
 """The file format of a request's state: safetensors, with a version and a checksum.
 
-The container is written and read here, so that the checksum can cover every byte, the header too,
-and be verified in a small buffer before any tensor is allocated. See docs/state-files.md.
+docs/state-files.md defines each version. Every version that a release wrote must keep opening.
 """
 
 import hashlib
 import json
-import math
 import os
 import re
-import secrets
 import stat
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from io import BufferedReader
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from hybridstate.config import MAX_LENGTH
-from hybridstate.errors import StateFileError, whole_number
+from hybridstate.errors import HybridStateError, StateFileError, whole_number
 
-FORMAT, VERSION = "hybridstate.state", 1
-MAX_HEADER_BYTES = 2**20
+FORMAT, VERSION = "hybridstate.state", 2
+MAX_ORIGIN_BYTES = 2**20
 MAX_DATA_BYTES = 2**37
-DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+#: The dtypes that a state may have, whatever its cache keeps, with safetensors' names for them.
+DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
-_RANKS = {"conv": 3, "ssm": 4, "keys": 4, "values": 4}
-_BLANK = "0" * 64
-_BLOCK_BYTES = 2**20
+_NUM_DIMS = {"conv": 3, "ssm": 4, "keys": 4, "values": 4}
 
 Tensors = dict[str, torch.Tensor]
-#: The header's line for each tensor: its dtype, shape and data_offsets.
-Entries = dict[str, dict[str, Any]]
 
 
 def write(
@@ -43,131 +37,108 @@ def write(
     num_tokens: int,
     origin: Mapping[str, str] | None,
 ) -> None:
-    with _explaining("save", path) as target:
-        entries = _describe(tensors)
-        _check_geometry(entries, num_tokens)
-        _check_origin(origin)
+    with _naming_the_file("save", path) as target:
+        _check_tensors(tensors, num_tokens)
         metadata = {"format": FORMAT, "version": str(VERSION), "num_tokens": str(int(num_tokens))}
         if origin is not None:
-            metadata["origin"] = json.dumps(dict(origin))
-        target = Path(os.path.realpath(target))  # a link keeps pointing at the new file
-        if target.exists() and not target.is_file():
-            raise StateFileError("it is not a regular file; name a file")
-        blank = _header(metadata, _BLANK, entries)
-        scratch, digest = target.with_name(f".{secrets.token_hex(8)}.tmp"), hashlib.sha256(blank)
-        try:
-            with open(scratch, "xb") as file:
-                if target.exists():
-                    scratch.chmod(stat.S_IMODE(target.stat().st_mode))
-                file.write(blank)
-                for name in entries:
-                    data = _bytes(tensors[name].detach().cpu().contiguous())
-                    digest.update(data)
-                    file.write(data)
-                file.seek(0)
-                file.write(_header(metadata, digest.hexdigest(), entries))
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(scratch, target)
-        finally:
-            scratch.unlink(missing_ok=True)
+            metadata["origin"] = origin_as_json(origin, StateFileError)
+        tensors = _on_the_host(tensors)
+        metadata["sha256"] = _checksum(tensors, metadata)
+        with _replacing(target) as scratch:
+            save_file(tensors, scratch, metadata)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Tensors, int, dict[str, str] | None]:
     """A file's tensors, token count and origin."""
-    with _explaining("load", path) as source:
-        if not stat.S_ISREG(source.stat().st_mode):  # opening a pipe could wait for ever
-            raise StateFileError("it is not a regular file; name one that RequestState.save wrote")
-        with open(source, "rb") as file:
-            before = os.fstat(file.fileno())
-            header, metadata, entries = _read_header(file, before.st_size)
-            num_tokens = _number(metadata, "num_tokens")
-            origin = _parse(metadata.get("origin", "null"))
-            _check_origin(origin)
-            _check_geometry(entries, num_tokens)
-            order = _check_offsets(entries, before.st_size - len(header))
-            _check_sum(file, header, metadata.get("sha256", ""))
-            file.seek(len(header))
-            tensors = {name: _read_tensor(file, entries[name]) for name in order}
-            after = os.fstat(file.fileno())
-        if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-            raise StateFileError("it changed while it was read; load it again")
+    with _naming_the_file("load", path) as source:
+        tensors, metadata = _open(source)
+        num_tokens = _number(metadata, "num_tokens")
+        _check_tensors(tensors, num_tokens)
+        if not re.fullmatch("[0-9a-f]{64}", recorded := metadata.pop("sha256", "")):
+            raise StateFileError("its checksum is missing or damaged")
+        if _number(metadata, "version") == 1:
+            if _version_1_checksum(source, recorded) != recorded:
+                raise StateFileError(
+                    "its checksum does not match. It is damaged, or safetensors saved it again, "
+                    "which version 1 does not survive; load the original"
+                )
+        elif _checksum(tensors, metadata) != recorded:
+            raise StateFileError("its checksum does not match; it was altered, so copy it again")
+        origin = json.loads(metadata.get("origin", "null"))
+        origin_as_json(origin, StateFileError)
         return tensors, num_tokens, origin
 
 
+def origin_as_json(origin: object, error: type[HybridStateError]) -> str:
+    """A state's `origin` as ASCII text, or `error` if it is not one that can be stored or sent."""
+    if origin is None:
+        return "null"
+    if not isinstance(origin, Mapping) or not all(
+        isinstance(text, str) for entry in origin.items() for text in entry
+    ):
+        raise error("a state's origin must be a dict of strings, or None")
+    if len(text := json.dumps(dict(origin))) > MAX_ORIGIN_BYTES:
+        raise error(f"a state's origin may have {MAX_ORIGIN_BYTES:,} bytes; shorten it")
+    return text
+
+
 @contextmanager
-def _explaining(verb: str, path: object) -> Iterator[Path]:
-    """Name the file in every error, and turn the system's errors into ours."""
+def _naming_the_file(verb: str, path: object) -> Iterator[Path]:
+    """Name the file in every error, and turn the errors of the system and libraries into ours."""
     if not isinstance(path, str | os.PathLike):
         raise StateFileError(f"{verb} takes a path, not {type(path).__name__}")
+    problem = f"cannot {verb} {os.fspath(path)!r}"
     try:
         yield Path(path)
-    except (StateFileError, OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        cause = None if isinstance(error, StateFileError) else error
-        raise StateFileError(f"cannot {verb} {os.fspath(path)!r}: {reason}") from cause
+    except StateFileError as error:
+        raise StateFileError(f"{problem}: {error}") from None
+    except MemoryError as error:
+        raise StateFileError(f"{problem}: the state does not fit in the free memory") from error
+    except (SafetensorError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise StateFileError(f"{problem}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _describe(tensors: Tensors) -> Entries:
-    codes = {dtype: code for code, dtype in DTYPES.items()}
-    for name, tensor in tensors.items():
-        is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-        if not is_dense or tensor.is_meta or tensor.dtype not in codes:
-            raise StateFileError(
-                f"{name} must be a dense tensor of float64, float32, float16 or bfloat16 values"
-            )
-    entries, end = {}, 0
-    for name in sorted(tensors, key=lambda name: -tensors[name].itemsize):  # keeps each aligned
-        tensor, start = tensors[name], end
-        end += tensor.nbytes
-        entries[name] = {
-            "dtype": codes[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": [start, end],
-        }
-    return entries
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A scratch file that takes the place and the permissions of `path`, once it is whole."""
+    target = Path(os.path.realpath(path))  # A link keeps pointing at the new file.
+    if target.exists() and not target.is_file():
+        raise StateFileError("it is not a regular file; name a file")
+    with tempfile.TemporaryDirectory(".tmp", ".", target.parent) as folder:
+        scratch = Path(folder, "state")
+        scratch.touch()
+        # safetensors replaces the scratch file with one that only its owner can read.
+        mode = stat.S_IMODE((target if target.exists() else scratch).stat().st_mode)
+        yield scratch
+        with open(scratch, "r+b") as file:
+            scratch.chmod(mode)
+            os.fsync(file.fileno())
+        scratch.replace(target)
 
 
-def _header(metadata: dict[str, str], checksum: str, entries: Entries) -> bytes:
-    fields = {"__metadata__": {**metadata, "sha256": checksum}, **entries}
-    text = json.dumps(fields, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > MAX_HEADER_BYTES:
-        raise StateFileError(f"its header may have {MAX_HEADER_BYTES:,} bytes; shorten origin")
-    return len(text).to_bytes(8, "little") + text
-
-
-def _bytes(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous tensor."""
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    return (flat.view(torch.uint8).numpy() if len(flat) else np.empty(0, np.uint8)).data
-
-
-def _parse(text: str | bytes) -> Any:
+def _open(path: Path) -> tuple[Tensors, dict[str, str]]:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):  # Opening a pipe could wait for ever.
+        raise StateFileError("it is not a regular file; name one that RequestState.save wrote")
+    if status.st_size > MAX_DATA_BYTES + 4 * MAX_ORIGIN_BYTES:
+        raise StateFileError(f"a state file holds at most {MAX_DATA_BYTES >> 30} GiB")
+    path.open("rb").close()  # safetensors says that a file it may not read is missing.
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise StateFileError("its header is not JSON; it is damaged, or not a state file") from None
-
-
-def _read_header(file: BufferedReader, size: int) -> tuple[bytes, dict[str, str], Entries]:
-    prefix = file.read(8)
-    length = int.from_bytes(prefix, "little")
-    if length > min(size - 8, MAX_HEADER_BYTES):
-        raise StateFileError("it has no whole header; it is truncated, or not a state file")
-    text = file.read(length)
-    entries = _parse(text)
-    metadata = entries.pop("__metadata__", None) if isinstance(entries, dict) else None
-    if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
-        raise StateFileError("it is not a state file; name one that RequestState.save wrote")
-    if not all(isinstance(value, str) for value in metadata.values()):
-        raise StateFileError("its metadata is damaged")
-    if (version := _number(metadata, "version")) != VERSION:
-        raise StateFileError(
-            f"it has format version {version} and this release reads version {VERSION}; "
-            "upgrade hybridstate"
-        )
-    return prefix + text, metadata, entries
+        # Tensors mapped from the file would change if it were overwritten, so they are read.
+        with torch.device("cpu"), safe_open(path, "pt", backend="pread") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise StateFileError(
+                    "it is not a state file; name one that RequestState.save wrote"
+                )
+            if not 1 <= (version := _number(metadata, "version")) <= VERSION:
+                raise StateFileError(
+                    f"it has format version {version}, and this release reads versions 1 to "
+                    f"{VERSION}; upgrade hybridstate"
+                )
+            return file.get_tensors(), metadata
+    except SafetensorError as error:
+        raise StateFileError(f"it is truncated, damaged or not a state file ({error})") from None
 
 
 def _number(metadata: dict[str, str], name: str) -> int:
@@ -176,37 +147,21 @@ def _number(metadata: dict[str, str], name: str) -> int:
     return int(metadata[name])
 
 
-def _is_sizes(values: object, count: int) -> bool:
-    if not isinstance(values, list) or len(values) != count:
-        return False
-    return all(type(size) is int and size >= 0 for size in values)
-
-
-def _size(entry: dict[str, Any]) -> int:
-    return math.prod(entry["shape"]) * DTYPES[entry["dtype"]].itemsize
-
-
-def _check_origin(origin: object) -> None:
-    if origin is not None and not (
-        isinstance(origin, Mapping) and all(isinstance(t, str) for e in origin.items() for t in e)
-    ):
-        raise StateFileError("origin must be a dict of strings, or None")
-
-
-def _check_geometry(entries: Entries, num_tokens: int) -> None:
+def _check_tensors(tensors: Tensors, num_tokens: int) -> None:
     whole_number("num_tokens", num_tokens, 0, MAX_LENGTH, StateFileError)
-    if set(entries) not in ({"conv", "ssm"}, set(_RANKS)):
+    if set(tensors) not in ({"conv", "ssm"}, set(_NUM_DIMS)):
         raise StateFileError("a state has conv and ssm, and both keys and values or neither")
-    for name, entry in entries.items():
-        if not (isinstance(entry, dict) and _is_sizes(entry.get("shape"), _RANKS[name])):
-            raise StateFileError(f"{name} must have {_RANKS[name]} dimensions")
-        if entry.get("dtype") not in tuple(DTYPES):
-            raise StateFileError(f"the dtype of {name} must be one of {', '.join(DTYPES)}")
-    # An empty tensor's other sizes count too: torch multiplies them for its strides.
-    spans = (math.prod(max(size, 1) for size in entry["shape"]) for entry in entries.values())
-    if max(*spans, sum(map(_size, entries.values()))) > MAX_DATA_BYTES:
+    for name, tensor in tensors.items():
+        is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+        if not is_dense or tensor.is_meta or tensor.dtype not in DTYPES:
+            raise StateFileError(
+                f"{name} must be a dense tensor of float64, float32, float16 or bfloat16 values"
+            )
+        if tensor.ndim != _NUM_DIMS[name]:
+            raise StateFileError(f"{name} must have {_NUM_DIMS[name]} dimensions")
+    if sum(tensor.nbytes for tensor in tensors.values()) > MAX_DATA_BYTES:
         raise StateFileError(f"a state file holds at most {MAX_DATA_BYTES >> 30} GiB")
-    shapes = {name: entry["shape"] for name, entry in entries.items()}
+    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
     if shapes["conv"][0] != shapes["ssm"][0]:
         raise StateFileError(f"conv has {shapes['conv'][0]} layers and ssm {shapes['ssm'][0]}")
     if "keys" in shapes and (shapes["keys"] != shapes["values"] or shapes["keys"][1] != num_tokens):
@@ -216,36 +171,32 @@ def _check_geometry(entries: Entries, num_tokens: int) -> None:
         )
 
 
-def _check_offsets(entries: Entries, data_bytes: int) -> list[str]:
-    """The tensors in the order of their data, which they must fill exactly."""
-    if not all(_is_sizes(entry.get("data_offsets"), 2) for entry in entries.values()):
-        raise StateFileError("its offsets are damaged")
-    order, end = sorted(entries, key=lambda name: entries[name]["data_offsets"]), 0
-    for name in order:
-        start, end = end, end + _size(entries[name])
-        if entries[name]["data_offsets"] != [start, end]:
-            raise StateFileError(f"the offsets of {name} do not match its shape; it is damaged")
-    if end != data_bytes:
-        raise StateFileError(
-            f"it has {data_bytes:,} bytes of data and should have {end:,}; it is "
-            f"{'truncated' if data_bytes < end else 'damaged'}, so copy or save it again"
-        )
-    return order
+def _on_the_host(tensors: Tensors) -> Tensors:
+    """The tensors as safetensors takes them: contiguous, and sharing no memory with each other."""
+    hosted, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        hosted[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return hosted
 
 
-def _check_sum(file: BufferedReader, header: bytes, checksum: str) -> None:
-    if not re.fullmatch("[0-9a-f]{64}", checksum):
-        raise StateFileError("its checksum is missing or damaged")
-    digest = hashlib.sha256(header.replace(checksum.encode(), _BLANK.encode()))
-    while block := file.read(_BLOCK_BYTES):
-        digest.update(block)
-    if digest.hexdigest() != checksum:
-        raise StateFileError(
-            "its checksum does not match; it was altered, so copy or save it again"
-        )
+def _checksum(tensors: Tensors, metadata: dict[str, str]) -> str:
+    """A digest of what the file means, whichever way its header and tensors are arranged."""
+    forms = {name: [DTYPES[tensor.dtype], list(tensor.shape)] for name, tensor in tensors.items()}
+    description = json.dumps([metadata, forms], sort_keys=True, separators=(",", ":"))
+    digest = hashlib.sha256(description.encode())
+    for name in sorted(tensors):
+        if count := tensors[name].numel():
+            digest.update(tensors[name].as_strided([count], [1]).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
-def _read_tensor(file: BufferedReader, entry: dict[str, Any]) -> torch.Tensor:
-    tensor = torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]], device="cpu")
-    file.readinto(_bytes(tensor))
-    return tensor
+def _version_1_checksum(path: Path, recorded: str) -> str:
+    """A digest of the whole file, with the `recorded` one in its header replaced by zeros."""
+    with open(path, "rb") as file:
+        length = file.read(8)
+        header = file.read(int.from_bytes(length, "little"))
+        start = hashlib.sha256(length + header.replace(recorded.encode(), b"0" * 64))
+        return hashlib.file_digest(file, lambda: start).hexdigest()
