@@ -5,6 +5,7 @@ slow or optional inside `run`, so that the others start quickly.
 """
 
 import argparse
+import io
 import json
 import os
 import re
@@ -20,16 +21,13 @@ import torch
 
 from hybridstate.config import MAX_LENGTH, MAX_REQUESTS, MAX_WIDTH, CacheConfig
 from hybridstate.errors import CapacityError, HybridStateError
-from hybridstate.mixers import MAX_HEADS
+from hybridstate.memory import BufferSpec, dtype_name
+from hybridstate.mixers import MAX_HEADS, SIZE_NAMES
 from hybridstate.model_config import DTYPE_NAMES
 
 _Rollback = Literal["ring", "snapshot"]
 _ROLLBACKS: tuple[_Rollback, ...] = ("ring", "snapshot")
-_UNITS = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
+_SIZE = re.compile(r"([0-9]{1,18}|[0-9]{0,18}\.[0-9]{1,18})(e\+?[0-9]{1,2})? *(?:([kmgt])(i)?)?b?")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,13 +35,20 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"hybridstate: error: {message} (see {self.prog} --help)\n")
 
 
+def _without_separators(text: str) -> str:
+    """A whole number may be written as this command prints it, 1,024, or as Python does, 1_024."""
+    text = text.strip()
+    return re.sub("[,_]", "", text) if re.fullmatch(r"[1-9]\d{0,2}([,_]\d{3})+", text) else text
+
+
 def _whole(low: int, high: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not (re.fullmatch(r"[0-9]{1,18}", text) and low <= int(text) <= high):
+        digits = _without_separators(text)
+        if not (re.fullmatch(r"[0-9]{1,18}", digits) and low <= int(digits) <= high):
             raise argparse.ArgumentTypeError(
                 f"must be a whole number from {low:,} to {high:,}, not {text!r}"
             )
-        return int(text)
+        return int(digits)
 
     return parse
 
@@ -56,12 +61,30 @@ def _dtype(text: str) -> torch.dtype:
 
 
 def _byte_count(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,18})?) *([a-z]*)", text.strip().lower())
-    if match is None or match[2] not in _UNITS:
+    """80G is decimal, as in Kubernetes. Of its two meanings, that one never overfills a GPU."""
+    match = _SIZE.fullmatch(_without_separators(text).lower())
+    if match is None:
         raise argparse.ArgumentTypeError(
-            f"must be a size such as 20GiB, 1.5GB or 500MiB, or a count of bytes, not {text!r}"
+            f"must be a size such as 20GiB, 80G or 1.5GB, or a count of bytes, not {text!r}"
         )
-    return int(Fraction(match[1]) * _UNITS[match[2]])
+    number, exponent, prefix, binary = match.groups("")
+    unit = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
+    return int(Fraction(number + exponent) * unit)
+
+
+def _top_k(text: str) -> int | None:
+    return _whole(0, 2**31)(text) or None
+
+
+def _prompt(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:  # Python keeps the bytes that it could not decode.
+        raise argparse.ArgumentTypeError(
+            f"is not UTF-8 at character {error.start + 1}; convert it first, as with "
+            "iconv -f WINDOWS-1252 -t UTF-8"
+        ) from None
+    return text.removeprefix("\ufeff")  # "$(cat file)" brings a file's byte-order mark along.
 
 
 def _add_plan(commands: "argparse._SubParsersAction[_Parser]") -> None:
@@ -90,14 +113,14 @@ def _run_plan(arguments: argparse.Namespace) -> None:
     given = {name: value for name, value in options.items() if value is not None}
     model = CacheConfig.from_model(arguments.model, **given)
     shards = [model.shard(rank, arguments.tp) for rank in range(arguments.tp)]
-    requests = _requests(shards, arguments.budget)
+    requests = _requests_by_rollback(shards, arguments.budget)
     if arguments.json:
         print(json.dumps(_plan_as_json(shards, requests, arguments.budget), indent=2))
     else:
         print(_plan_as_text(shards, requests, arguments.budget))
 
 
-def _requests(shards: Sequence[CacheConfig], budget: int | None) -> dict[str, int]:
+def _requests_by_rollback(shards: Sequence[CacheConfig], budget: int | None) -> dict[str, int]:
     """For each rollback, the requests to plan for. Every rank holds every request."""
     if budget is None:
         return dict.fromkeys(_ROLLBACKS, shards[0].max_requests)
@@ -117,12 +140,8 @@ def _requests(shards: Sequence[CacheConfig], budget: int | None) -> dict[str, in
 
 
 def _sized(shard: CacheConfig, rollback: _Rollback, requests: dict[str, int]) -> CacheConfig:
-    """Where no request fits, the plan shown is that of one."""
+    """The config to show. Where no request fits, it is that of one request."""
     return replace(shard, rollback=rollback, max_requests=max(1, requests[rollback]))
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _plan_as_json(
@@ -131,25 +150,27 @@ def _plan_as_json(
     def mixer(shard: CacheConfig) -> dict[str, Any] | None:
         if shard.mixer is None:
             return None
-        sizes = ("key_heads", "value_heads", "key_dim", "value_dim", "conv_width")
+        sizes = (*SIZE_NAMES, "conv_width")
         return {"kind": type(shard.mixer).__name__} | {s: getattr(shard.mixer, s) for s in sizes}
+
+    def buffer(spec: BufferSpec) -> dict[str, Any]:
+        return asdict(spec) | {"dtype": dtype_name(spec.dtype), "bytes": spec.bytes}
 
     def plan(shard: CacheConfig, rollback: _Rollback) -> dict[str, Any]:
         memory = _sized(shard, rollback, requests).memory()
         return {
             "bytes_per_request": memory.bytes_per_request,
             "total_bytes": memory.total_bytes,
-            "buffers": [
-                asdict(spec) | {"dtype": _name(spec.dtype), "bytes": spec.bytes}
-                for spec in memory.buffers
-            ],
+            "host_bytes": memory.host_bytes,
+            "buffers": list(map(buffer, memory.buffers)),
+            "host_buffers": list(map(buffer, memory.host_buffers)),
         }
 
     return {
         "layers": shards[0].layers,
         "max_width": shards[0].max_width,
-        "dtype": _name(shards[0].dtype),
-        "state_dtype": _name(shards[0].state_dtype),
+        "dtype": dtype_name(shards[0].dtype),
+        "state_dtype": dtype_name(shards[0].state_dtype),
         "budget_bytes": budget,
         "requests": requests,
         "ranks": [
@@ -165,7 +186,7 @@ def _plan_as_text(
     first = shards[0]
     blocks = [
         f"{len(first.layers)} recurrent layers, width {first.max_width}, "
-        f"{_name(first.dtype)} activations, {_name(first.state_dtype)} state"
+        f"{dtype_name(first.dtype)} activations, {dtype_name(first.state_dtype)} state"
     ]
     alike: dict[object, list[int]] = {}
     for rank, shard in enumerate(shards):
@@ -176,16 +197,13 @@ def _plan_as_text(
             title = f"rank {', '.join(map(str, ranks))} of {len(shards)}: {title}"
         plans = [_sized(shard, rollback, requests).memory() for rollback in _ROLLBACKS]
         count = "requests" if budget is None else f"requests that fit in {budget / 2**30:.4g} GiB"
-        rows: dict[str, list[str]] = {
-            "": list(_ROLLBACKS),
-            "bytes per request": [f"{plan.bytes_per_request:,}" for plan in plans],
-            count: [f"{number:,}" for number in requests.values()],
-            "total bytes": [
-                f"{plan.total_bytes:,}" if number else "-"
-                for plan, number in zip(plans, requests.values(), strict=True)
-            ],
-        }
-        table = (f"{label:<32}{ring:>20}{snapshot:>20}" for label, (ring, snapshot) in rows.items())
+        columns = [
+            (rollback, f"{plan.bytes_per_request:,}", f"{number:,}")
+            + ((f"{plan.total_bytes:,}", f"{plan.host_bytes:,}") if number else ("-", "-"))
+            for plan, (rollback, number) in zip(plans, requests.items(), strict=True)
+        ]
+        labels = "", "bytes per request", count, "total bytes", "host bytes"
+        table = map("{:<32}{:>20}{:>20}".format, labels, *columns)
         blocks += [title, str(plans[0]), "\n".join(table)]
     if budget is None:
         blocks.append("Add --budget 20GiB to see how many requests fit.")
@@ -198,7 +216,8 @@ def _add_generate(commands: "argparse._SubParsersAction[_Parser]") -> None:
     parser.set_defaults(run=lambda arguments: _with_transformers("command").run(arguments))
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a repository on the hub")
-    add("--prompt", action="append", required=True, metavar="TEXT", help="repeat it for a batch")
+    batch = "repeat it for a batch"
+    add("--prompt", type=_prompt, action="append", required=True, metavar="TEXT", help=batch)
     add("--chat", action="store_true", help="put each prompt in the chat template")
     add("--max-new-tokens", type=_whole(0, MAX_LENGTH), default=256, metavar="N", help="(256)")
     draft = parser.add_mutually_exclusive_group().add_argument
@@ -206,7 +225,7 @@ def _add_generate(commands: "argparse._SubParsersAction[_Parser]") -> None:
     draft("--draft-model", metavar="MODEL", help="draft with this smaller model")
     add("--depth", type=_whole(1, MAX_WIDTH - 1), metavar="N", help="tokens drafted (3; suffix 7)")
     add("--temperature", type=float, default=0.0, metavar="T", help="0 is greedy (0)")
-    add("--top-k", type=_whole(1, 2**31), metavar="K", help="sample from the K likeliest tokens")
+    add("--top-k", type=_top_k, metavar="K", help="sample from the K likeliest tokens (0: all)")
     add("--top-p", type=float, default=1.0, metavar="P", help="or from the likeliest share P")
     add("--seed", type=_whole(0, 10**18 - 1), metavar="N", help="for sampling")
     add("--rollback", choices=_ROLLBACKS, default="ring", help="(ring)")
@@ -236,12 +255,14 @@ _COMMANDS = (_add_demo, _add_generate, _add_plan)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command, and returns its exit status."""
+    """Run the command, and return its exit status."""
     parser = _Parser(prog="hybridstate", description="The recurrent state of hybrid models.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for add_command in _COMMANDS:
         add_command(commands)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments.run(arguments)
         sys.stdout.flush()

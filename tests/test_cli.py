@@ -1,8 +1,10 @@
+import io
 import json
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -51,6 +53,7 @@ def test_the_table_has_the_buffers_and_both_rollbacks(plan):
     lines = [" ".join(line.split()) for line in out.splitlines()]
     sizes = ring.memory().bytes_per_request, snapshot.memory().bytes_per_request
     assert "bytes per request {:,} {:,}".format(*sizes) in lines
+    assert f"host bytes {ring.memory().host_bytes:,} {snapshot.memory().host_bytes:,}" in lines
     assert f"requests that fit in 20 GiB {ring.max_requests} {snapshot.max_requests}" in lines
 
 
@@ -64,6 +67,8 @@ def test_json_has_each_ranks_exact_plan_and_the_largest_rank_sets_the_count(plan
     for rank in report["ranks"]:
         memory = replace(config, max_requests=requests).shard(rank["rank"], 3).memory()
         assert rank[rollback]["total_bytes"] == memory.total_bytes
+        on_host = sum(buffer["bytes"] for buffer in rank[rollback]["host_buffers"])
+        assert rank[rollback]["host_bytes"] == on_host == memory.host_bytes
         listed = [(b["name"], tuple(b["shape"]), b["bytes"]) for b in rank[rollback]["buffers"]]
         assert listed == [(spec.name, spec.shape, spec.bytes) for spec in memory.buffers]
 
@@ -75,7 +80,11 @@ def test_ranks_that_are_alike_are_shown_once(plan):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("20GiB", 20 * 2**30), ("2.5 gb", 25 * 10**8), ("3000MiB", 3000 * 2**20), ("5000000000", 5e9)],
+    [
+        *((text, 80 * 10**9) for text in ("80G", "80g", "80GB", " 80 gb ", "80000M", ".08T")),
+        *((text, 80 * 10**9) for text in ("80000000000", "80,000,000,000", "8e10", "80000000k")),
+        *((text, 80 * 2**30) for text in ("80Gi", "80GiB", "81920Mi", "0.078125Ti")),
+    ],
 )
 def test_budgets(plan, text, size):
     assert json.loads(plan("--budget", text, "--json")[1])["budget_bytes"] == size
@@ -99,7 +108,11 @@ def test_a_model_with_no_recurrent_layer(plan, folder):
     [
         (["--width", "33"], 2, "--width: must be a whole number from 1 to 32"),
         (["--state-dtype", "int8"], 2, "--state-dtype: must be one of bfloat16"),
-        (["--budget", "20G"], 2, "such as 20GiB"),
+        (["--budget", "20Gigs"], 2, "such as 20GiB"),
+        (["--budget", "1,5GB"], 2, "such as 20GiB"),
+        (["--budget", "1,500GB"], 2, "such as 20GiB"),
+        (["--budget", "20iB"], 2, "such as 20GiB"),
+        (["--budget", "9e99"], 1, "budget"),
         (["--budget", "99999999999999TiB"], 1, "budget"),
         (["--budget", "1MiB"], 1, "raise --budget"),
         (["--budget", "1GiB", "--requests", "2"], 2, "not allowed with"),
@@ -118,6 +131,37 @@ def test_a_bad_model_is_one_line(plan, folder):
     status, out, err = plan()
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert "config.json is not valid JSON" in err
+
+
+@pytest.fixture
+def generate(monkeypatch):
+    """Runs `generate` with a stand-in that prints the prompt, and returns the parsed options."""
+    parsed = []
+    command = SimpleNamespace(run=lambda given: (parsed.append(given), print(*given.prompt)))
+    monkeypatch.setitem(sys.modules, "hybridstate.integrations.transformers.command", command)
+
+    def run(*options):
+        assert main(["generate", "model", *options]) == 0
+        return parsed.pop()
+
+    return run
+
+
+def test_a_top_k_of_zero_is_off(generate):
+    assert [generate("--prompt", "a", "--top-k", k).top_k for k in ("0", "1,024")] == [None, 1024]
+
+
+def test_a_prompt_is_utf8_text(generate, capsys):
+    assert generate("--prompt", "\ufeffcafé").prompt == ["café"]
+    with pytest.raises(SystemExit, match="2"):
+        generate("--prompt", b"caf\xe9".decode(errors="surrogateescape"))
+    assert "--prompt: is not UTF-8 at character 4" in capsys.readouterr().err
+
+
+def test_text_that_the_locale_cannot_encode_is_escaped(generate, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    generate("--prompt", "café")
+    assert sys.stdout.buffer.getvalue() == b"caf\\xe9\n"
 
 
 def test_the_module_runs_without_triton_or_transformers(folder):
