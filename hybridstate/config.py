@@ -26,7 +26,7 @@ _DERIVED: Any = None
 
 
 class _Derived(int):
-    """A size that nobody chose."""
+    """A size that was derived, which `replace` must not take for one that the caller chose."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class CacheConfig:
     mixer: Mixer | None
     #: The model's numbers of the recurrent layers.
     layers: Sequence[int]
-    #: Requests alive at once. Each has a ring.
+    #: The most requests that are alive at once. Each has a ring.
     max_requests: int = 64
     #: The most tokens in a `Verify` row, the first included.
     max_width: int = 8
-    #: Of activations and the convolution's window.
+    #: The dtype of activations and of the convolution's window.
     dtype: torch.dtype = torch.bfloat16
     state_dtype: torch.dtype = torch.float32
     rollback: Literal["ring", "snapshot"] = "ring"
@@ -56,7 +56,7 @@ class CacheConfig:
     num_slots: int = _DERIVED
     #: Tokens in one step: by default 8,192, or a full-width row per request if that is more.
     max_step_tokens: int = _DERIVED
-    #: Steps, frames aside, that may be unfinished at once.
+    #: The most steps that may be unfinished at once, not counting those in frames.
     max_open_steps: int = 4
     #: Round a 16-bit state up or down at random, seeded by position, so that it keeps decaying.
     stochastic_rounding: bool = False
@@ -69,7 +69,7 @@ class CacheConfig:
     page_size: int = 64
     #: The most tokens in a request that has pages. It sizes the page table.
     max_length: int = 2**18
-    # What was derived last time, so that `replace` can tell it from a choice.
+    # These sizes were derived, so `replace` derives them again unless it is given new ones.
     _derived: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -99,7 +99,8 @@ class CacheConfig:
     def from_model(cls, source: ModelSource, **options: Any) -> "CacheConfig":
         """The config for a model's config.json, its folder, a dict or a transformers config.
 
-        `options` are fields of this class, and take precedence over what the model declares.
+        `options` are fields of this class. They may choose other dtypes, or a part of the model's
+        layers or heads, but one that describes another model is a `ConfigError`.
         """
         check_options(options)
         return cls(**read_model(source, options))
@@ -117,7 +118,7 @@ class CacheConfig:
         return replace(self, mixer=mixer, attention=attention)
 
     def memory(self) -> MemoryPlan:
-        """Every buffer that a cache of this config allocates."""
+        """The plan of every tensor that a cache of this config holds."""
         return plan_memory(self)
 
     def fit(self, budget_bytes: int) -> "CacheConfig":

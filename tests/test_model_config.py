@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from hybridstate import Attention, CacheConfig, ConfigError, GatedDelta, KimiDelta, Mamba2
 from hybridstate.model_config.families import FAMILIES
 from hybridstate.model_config.fields import MAX_FILE_BYTES
+from hybridstate.parallel import pipeline_stage
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "configs"
 TRUTH = json.loads((PUBLISHED / "truth.json").read_text()) if PUBLISHED.is_dir() else {}
@@ -32,6 +34,7 @@ LATENT = dict(num_key_value_heads=4, qk_nope_head_dim=32, qk_rope_head_dim=16)
 KDA = dict(
     num_heads=3, head_dim=32, short_conv_kernel_size=3, kda_layers=[1, 2, 4], full_attn_layers=[3]
 )
+GLM = KDA | {"kda_layers": [0, 1, 3], "full_attn_layers": [2]}
 QWEN = GDN | {"full_attention_interval": 2}
 DELTA, SSD = GatedDelta(2, 6, 16, 32, 3), Mamba2(8, 32, 16, 2, 3)
 EVERY = [0, 1, 2, 3]
@@ -101,8 +104,7 @@ MODELS = {
         Attention([2], 4, 48, latent=True),
     ),
     "glm5_next_text": (
-        dict(num_key_value_heads=4, layer_types=[LINEAR, LINEAR, FULL, LINEAR])
-        | {"linear_attn_config": KDA | {"gate_lower_bound": -4.0}},
+        {"num_key_value_heads": 4, "linear_attn_config": GLM | {"gate_lower_bound": -4.0}},
         KimiDelta(3, 32, 32, 3, -4.0),
         [0, 1, 3],
         None,
@@ -154,6 +156,39 @@ def test_a_family_as_transformers_holds_and_saves_it(model_type, tmp_path):
         assert CacheConfig.from_model(source) == expected(model_type)
 
 
+def in_every_form(fields, folder):
+    """A published config as a dict, a file, transformers' object and the file that it saves."""
+    (folder / "config.json").write_text(json.dumps(fields))
+    yield from (fields, folder)
+    transformers = pytest.importorskip("transformers")
+    if fields["model_type"] in transformers.CONFIG_MAPPING:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.save_pretrained(folder / "saved")
+        yield from (config, folder / "saved")
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"architectures": ["BailingMoeV2_5ForCausalLM"]},
+        {"auto_map": {"AutoConfig": "configuration_bailing_moe_v2_5.BailingMoeV2_5Config"}},
+    ],
+)
+def test_ling_2_is_not_read_as_kda(marks, tmp_path):
+    fields = {"model_type": "bailing_hybrid", "head_dim": 64, "layer_group_size": 2}
+    for source in in_every_form(fields | BASE | LATENT | marks, tmp_path):
+        with pytest.raises(ConfigError, match="lightning attention"):
+            CacheConfig.from_model(source)
+
+
+def test_lings_layers_after_the_last_whole_group_are_attention(tmp_path):
+    makers = {"AutoConfig": "configuration_bailing_moe_v3.BailingMoeV3Config"}
+    fields = model("bailing_hybrid", num_hidden_layers=8, layer_group_size=3, auto_map=makers)
+    for source in in_every_form(fields, tmp_path):
+        config = CacheConfig.from_model(source)
+        assert (config.layers, config.attention.layers) == ((0, 1, 3, 4), (2, 5, 6, 7))
+
+
 def test_a_vision_wrapper_from_transformers(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.AutoConfig.for_model("qwen3_5", text_config=model("qwen3_5_text"))
@@ -163,13 +198,15 @@ def test_a_vision_wrapper_from_transformers(tmp_path):
 
 
 @pytest.mark.parametrize("name", TRUTH)
-def test_published_files(name):
-    truth = TRUTH[name]
+def test_published_files(name, tmp_path):
+    truth, forms = TRUTH[name], in_every_form(json.loads((PUBLISHED / name).read_text()), tmp_path)
     if truth["mixer"] == "unsupported":
-        with pytest.raises(ConfigError, match="'lfm2' is not supported"):
-            CacheConfig.from_model(PUBLISHED / name)
+        for source in forms:
+            with pytest.raises(ConfigError, match="'lfm2' is not supported"):
+                CacheConfig.from_model(source)
         return
     config = CacheConfig.from_model(PUBLISHED / name)
+    assert {CacheConfig.from_model(source) for source in forms} == {config}
     assert list(config.layers) == truth["layers"]
     assert (config.dtype, config.state_dtype) == (torch.bfloat16, torch.float32)
     assert config.attention == Attention(
@@ -200,13 +237,53 @@ def test_nested_configs_take_the_innermost_declaration(wrapper):
     assert CacheConfig.from_model(untyped).mixer == SSD
 
 
-def test_options_take_precedence():
+def test_options_choose_dtypes_and_limits():
     source = model("qwen3_next", torch_dtype="float64", mamba_ssm_dtype="bfloat16")
     config = CacheConfig.from_model(source, dtype=torch.float16, max_width=4, layers=[2])
     assert (config.dtype, config.state_dtype) == (torch.float16, torch.bfloat16)
     assert (config.max_width, config.layers) == (4, (2,))
     with pytest.raises(ConfigError, match=r"'width' is not an option.*max_width"):
         CacheConfig.from_model(source, width=4)
+
+
+@pytest.mark.parametrize("model_type", ["olmo_hybrid", "bamba", "zamba2", "kimi_linear", "llama"])
+def test_options_may_choose_a_part_of_the_model(model_type):
+    whole = expected(model_type)
+    for part in (whole, whole.shard(2, 3), pipeline_stage(whole, [2, 3])):
+        options = {"mixer": part.mixer, "layers": part.layers, "attention": part.attention}
+        assert CacheConfig.from_model(model(model_type), **options) == part
+
+
+def test_options_may_add_what_the_config_does_not_describe():
+    for model_type, attention in [
+        ("qwen3_next", Attention([1, 3, 4], 2, 48, scale=1 / math.sqrt(48))),
+        ("lara_mini", Attention([3], 2, 48)),
+    ]:
+        assert CacheConfig.from_model(model(model_type), attention=attention).attention == attention
+
+
+@pytest.mark.parametrize(
+    ("model_type", "option", "value"),
+    [
+        ("qwen3_next", "mixer", replace(DELTA, double_beta=True)),
+        ("qwen3_next", "mixer", replace(DELTA, key_dim=32)),
+        ("qwen3_next", "mixer", replace(DELTA, key_heads=6)),
+        ("qwen3_next", "mixer", replace(DELTA, key_heads=1)),
+        ("qwen3_next", "mixer", Mamba2(6, 32, 16, 2, 3)),
+        ("qwen3_next", "layers", [0, 1]),
+        ("qwen3_next", "attention", Attention([0, 1], 2, 48)),
+        ("qwen3_next", "attention", Attention([1, 3], 4, 48)),
+        ("qwen3_next", "attention", Attention([1, 3], 2, 48, sliding_window=2)),
+        ("granitemoehybrid", "attention", Attention([1, 3], 2, 32)),
+        ("nemotron_h", "attention", Attention([2], 2, 48)),
+        ("bamba", "mixer", SSD),
+        ("glm5_next_text", "mixer", KimiDelta(3, 32, 32, 3)),
+        ("llama", "mixer", DELTA),
+    ],
+)
+def test_an_option_that_contradicts_the_model_is_refused(model_type, option, value):
+    with pytest.raises(ConfigError, match=f"{option}= contradicts the model"):
+        CacheConfig.from_model(model(model_type), **{option: value})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -236,9 +313,12 @@ def test_options_of_the_families():
     scale = read("bailing_hybrid", rope_parameters=yarn).attention.scale
     assert scale == pytest.approx(1.21 * 48**-0.5)
     for declared, safe, bound in [(-2.0, True, -2.0), (None, True, -5.0), (None, False, None)]:
-        nested = KDA | {"safe_gate": safe}
+        nested = GLM | {"safe_gate": safe}
         glm = read("glm5_next_text", linear_attn_config=nested, linear_lower_bound=declared)
         assert glm.mixer.gate_lower_bound == bound
+    flat = read("glm5_next_text", linear_attn_config=GLM, gate_lower_bound=-1.0)
+    assert flat.mixer.gate_lower_bound == -1
+    assert read("glm5_next_text", layer_types=[FULL, *[LINEAR] * 3]).layers == (1, 2, 3)
     assert read("bamba", attn_layer_indices=None).attention is None
     assert read("granitemoehybrid", layer_types=["attention"] * 4).mixer is None
     assert read("llama", num_key_value_heads=None).attention.kv_heads == 4
@@ -283,6 +363,7 @@ def test_a_missing_field_is_named_and_never_guessed(model_type):
         ("bamba", {"attn_layer_indices": [4]}, "attn_layer_indices .* from 0 to 3"),
         ("bamba", {"time_step_limit": [2, 1]}, "time_step_limit must be"),
         ("kimi_linear", {"linear_attn_config": KDA | {"kda_layers": [0, 1, 3]}}, "from 1 to 4"),
+        ("glm5_next_text", {"linear_attn_config": KDA}, "kda_layers .* from 0 to 3"),
         ("kimi_linear", {"linear_attn_config": KDA | {"kda_layers": [1, 2]}}, "layer 4 must be"),
     ],
 )

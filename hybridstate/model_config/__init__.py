@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hybridstate.errors import ConfigError
+from hybridstate.model_config.agreement import require_agreement
 from hybridstate.model_config.families import describe
 from hybridstate.model_config.fields import Fields, ModelSource, load
 
@@ -23,19 +24,21 @@ _DTYPE_FIELDS = {
     "dtype": ("dtype", "torch_dtype"),
     "state_dtype": ("mamba_ssm_dtype", "mamba_ssm_cache_dtype"),
 }
+_GEOMETRY_FIELDS = ("mixer", "layers", "attention")
 _TEXT_FIELDS = ("text_config", "llm_config", "language_config")
 _MAX_NESTING = 4
 
 
 def read_model(source: ModelSource, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that `source` declares, with `options` taking precedence."""
+    """The arguments that `source` declares, and `options`, which may not contradict them."""
     label, values = load(source)
     try:
         levels = _levels(Fields(values))
         # A wrapper's text config may leave out its own model_type.
         named = next((level for level in levels if level.has("model_type")), levels[-1])
-        mixer, layers, attention = describe(named.text("model_type"), levels[0])
-        arguments: dict[str, Any] = {"mixer": mixer, "layers": layers, "attention": attention}
+        model = describe(named.text("model_type"), levels[0])
+        require_agreement(model, options)
+        arguments: dict[str, Any] = {name: getattr(model, name) for name in _GEOMETRY_FIELDS}
         for option, names in _DTYPE_FIELDS.items():
             if option not in options and (dtype := _declared_dtype(levels, names, option)):
                 arguments[option] = dtype

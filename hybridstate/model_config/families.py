@@ -139,14 +139,22 @@ def _glm(model: Fields) -> KimiDelta:
     if mixer.gate_lower_bound is not None:
         return mixer
     nested = model.section("linear_attn_config") if model.has("linear_attn_config") else None
-    if not (model.is_null("linear_lower_bound") or (nested and nested.is_null("gate_lower_bound"))):
-        return replace(mixer, gate_lower_bound=model.number("linear_lower_bound"))
+    names = ("gate_lower_bound", "linear_lower_bound")
+    is_null = model.is_null(names[1]) or (nested and nested.is_null(names[0]))
+    if model.has(names[0]) or not is_null:
+        return replace(mixer, gate_lower_bound=model.number(*names))
     # A null bound stands for the family's own, unless the bounded gate is switched off.
     bounded = nested and (not nested.has("safe_gate") or nested.flag("safe_gate"))
     return replace(mixer, gate_lower_bound=-5.0 if bounded else None)
 
 
 def _bailing(model: Fields) -> KimiDelta:
+    # Ling 2 shares Ling 3's model_type, and transformers gives its config Ling 3's defaults.
+    if model.mentions("BailingMoeV2", "architectures", "auto_map"):
+        raise ConfigError(
+            "this is a Ling 2 model (BailingMoeV2), whose lightning attention is none of the "
+            "supported recurrences; of this family, only Ling 3 has KDA layers"
+        )
     _require_silu(model)
     # transformers overwrites head_dim with the rotary width, and saves the mixer's beside it.
     head_dim = model.size("linear_head_dim", "head_dim")
@@ -165,7 +173,7 @@ def _kv_heads(model: Fields) -> int:
 
 
 def _attention(model: Fields, where: list[int]) -> Attention:
-    """For families whose head size need not follow from the hidden size."""
+    """The attention of a family whose head size need not follow from the hidden size."""
     return Attention(where, _kv_heads(model), model.size("head_dim", "attention_head_dim"))
 
 
@@ -231,7 +239,7 @@ _QWEN2 = Family(layers.switched, None, _divided_attention)
 _GRANITE = Family(_all(Kind.FULL), None, _granite_attention)
 _MIXED_WINDOWS = Family(_all(Kind.FULL | Kind.SLIDING), None, None)
 
-#: By `model_type`, less any "_text" at its end.
+#: The keys are values of `model_type`, less any "_text" at the end.
 FAMILIES = {
     "qwen3_5": _QWEN_HYBRID,
     "qwen3_5_moe": _QWEN_HYBRID,
@@ -248,10 +256,8 @@ FAMILIES = {
     "zamba2": Family(layers.listed, _zamba2, _zamba2_attention),
     "mamba2": Family(_all(Kind.RECURRENT), _mamba2, None),
     "kimi_linear": Family(layers.numbered_from_one, _kimi, _latent_attention),
-    "glm5_next": Family(layers.numbered_from_one, _glm, None),
-    "bailing_hybrid": Family(
-        partial(layers.periodic, name="layer_group_size"), _bailing, _bailing_attention
-    ),
+    "glm5_next": Family(layers.numbered_from_zero, _glm, None),
+    "bailing_hybrid": Family(layers.grouped, _bailing, _bailing_attention),
     "llama": _LLAMA,
     "olmo2": _LLAMA,
     "mistral": _MISTRAL,
@@ -271,8 +277,19 @@ FAMILIES = {
 }
 
 
-def describe(model_type: str, model: Fields) -> tuple[Mixer | None, list[int], Attention | None]:
-    """A text model's mixer, the layers that have it, and its attention."""
+@dataclass(frozen=True)
+class Geometry:
+    """What a text model's config declares."""
+
+    #: One for each layer.
+    kinds: list[Kind]
+    mixer: Mixer | None
+    #: The numbers of the layers that have the mixer.
+    layers: list[int]
+    attention: Attention | None
+
+
+def describe(model_type: str, model: Fields) -> Geometry:
     family = FAMILIES.get(model_type.removesuffix("_text"))
     if family is None:
         raise ConfigError(
@@ -289,11 +306,11 @@ def describe(model_type: str, model: Fields) -> tuple[Mixer | None, list[int], A
         if family.mixer is None:
             raise ConfigError(f"layer {recurrent[0]} is recurrent, but {model_type} has no mixer")
         mixer = family.mixer(model)
-    return mixer, recurrent, _describe_attention(family, model, kinds)
+    return Geometry(kinds, mixer, recurrent, _describe_attention(family, model, kinds))
 
 
 def _describe_attention(family: Family, model: Fields, kinds: list[Kind]) -> Attention | None:
-    """None unless one `Attention` is true of every attention layer."""
+    """The model's attention, or None if no one `Attention` is true of every such layer."""
     attending = {
         layer: rest for layer, kind in enumerate(kinds) if (rest := kind & ~Kind.RECURRENT)
     }

@@ -5,6 +5,7 @@ import math
 import os
 import reprlib
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Protocol
@@ -123,6 +124,12 @@ class Fields:
     def is_null(self, name: str) -> bool:
         """Whether the field is there, and null."""
         return name in self._values and not self.has(name)
+
+    def mentions(self, text: str, *names: str) -> bool:
+        """Whether `text` is part of a string in any of these lists or objects."""
+        fields = [field for field in map(self.get, names) if isinstance(field, list | tuple | dict)]
+        entries = chain(*(field.values() if isinstance(field, dict) else field for field in fields))
+        return any(isinstance(entry, str) and text in entry for entry in entries)
 
     def size(self, *names: str, low: int = 1, high: int = MAX_SIZE) -> int:
         size = as_whole(self.get(*names), low, high)

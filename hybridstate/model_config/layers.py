@@ -1,6 +1,7 @@
 """Each family's way of saying which layer is of which kind."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from enum import Flag, auto
 
 from hybridstate.errors import ConfigError
@@ -50,12 +51,25 @@ def patterned(model: Fields) -> list[Kind]:
     return listed(model) if _is_listed(model, name) else _spelled(model, [name], model.text(name))
 
 
-def periodic(model: Fields, name: str = "full_attention_interval") -> list[Kind]:
-    """Every n-th layer is attention."""
-    if _is_listed(model, name):
+def periodic(model: Fields) -> list[Kind]:
+    """Qwen: every n-th layer is attention."""
+    name = "full_attention_interval"
+    return listed(model) if _is_listed(model, name) else _every(model.size(name), count(model))
+
+
+def grouped(model: Fields) -> list[Kind]:
+    """Ling: attention ends each whole group, and fills the layers after the last one."""
+    name = "layer_group_size"
+    # transformers adds a list of its own to the makers' file, and gets those last layers wrong.
+    if _is_listed(model, name) and not (
+        model.has("auto_map")
+        and model.has(name)
+        and listed(model) == _every(model.size(name), count(model))
+    ):
         return listed(model)
-    period = model.size(name)
-    return [Kind.RECURRENT if (layer + 1) % period else Kind.FULL for layer in range(count(model))]
+    size = model.size(name)
+    rest = count(model) % size
+    return _every(size, count(model) - rest) + [Kind.FULL] * rest
 
 
 def indexed(model: Fields) -> list[Kind]:
@@ -67,17 +81,19 @@ def indexed(model: Fields) -> list[Kind]:
 
 def numbered_from_one(model: Fields) -> list[Kind]:
     """Kimi: a list of layer numbers for each kind."""
-    if _is_listed(model, "linear_attn_config"):
-        return listed(model)
-    lists, total = model.section("linear_attn_config"), count(model)
-    recurrent = _numbers(lists, "kda_layers", 1, total)
-    attention = _numbers(lists, "full_attn_layers", 1, total)
-    for number in range(1, total + 1):
-        if (number in recurrent) == (number in attention):
-            raise ConfigError(
-                f"layer {number} must be in exactly one of kda_layers and full_attn_layers"
-            )
-    return [Kind.FULL if layer + 1 in attention else Kind.RECURRENT for layer in range(total)]
+    return listed(model) if _is_listed(model, "linear_attn_config") else _numbered(model, first=1)
+
+
+def numbered_from_zero(model: Fields) -> list[Kind]:
+    """GLM: Kimi's lists, but counted from 0."""
+    if not _is_listed(model, "linear_attn_config"):
+        return _numbered(model, first=0)
+    kinds: list[Kind] = [Kind.FULL if kind is Kind.SPARSE else kind for kind in listed(model)]
+    # transformers ignores the makers' lists, and adds one with attention in every fourth layer.
+    if kinds == _every(4, len(kinds)):
+        with suppress(ConfigError):
+            return _numbered(model, first=0)
+    return kinds
 
 
 def uniform(model: Fields) -> list[Kind]:
@@ -92,6 +108,23 @@ def switched(model: Fields, on: Callable[[Fields], list[Kind]] = listed) -> list
     if model.has("use_sliding_window") and model.flag("use_sliding_window"):
         return on(model)
     return [Kind.FULL] * count(model)
+
+
+def _every(period: int, total: int) -> list[Kind]:
+    return [Kind.RECURRENT if (layer + 1) % period else Kind.FULL for layer in range(total)]
+
+
+def _numbered(model: Fields, first: int) -> list[Kind]:
+    lists, total = model.section("linear_attn_config"), count(model)
+    recurrent = _numbers(lists, "kda_layers", first, total)
+    attention = _numbers(lists, "full_attn_layers", first, total)
+    numbers = range(first, first + total)
+    for number in numbers:
+        if (number in recurrent) == (number in attention):
+            raise ConfigError(
+                f"layer {number} must be in exactly one of kda_layers and full_attn_layers"
+            )
+    return [Kind.FULL if number in attention else Kind.RECURRENT for number in numbers]
 
 
 def _is_listed(model: Fields, alternative: str) -> bool:
