@@ -95,9 +95,9 @@ def serve(device):
         first += model.run(Extend, PROMPT)[1][-1]
         state = model.cache.read("request")
     dist.broadcast(first, src=PREFILL[0])
-    state = transfer_state(CONFIG, state, PREFILL, DECODE)
+    state = transfer_state(CONFIG, state, PREFILL, DECODE, device=device)
     if rank in PREFILL:
-        model.cache.free("request")  # only now: had the transfer failed, it could be sent again
+        model.cache.free("request")  # Until now, a failed transfer could be tried again.
         return
 
     model.cache.write("request", state)

@@ -13,7 +13,7 @@ from hybridstate.config import CacheConfig
 from hybridstate.errors import ConfigError
 from hybridstate.heads import HeadRange, check_rank, conv_channels, head_range, kv_head_range
 from hybridstate.mixers import Mixer, MixerWeights, layer_indices
-from hybridstate.state import RequestState
+from hybridstate.state import RequestState, joined_origin
 
 __all__ = [
     "HeadRange",
@@ -57,11 +57,11 @@ def slice_weights(mixer: Mixer, weights: MixerWeights, heads: HeadRange) -> Mixe
 
 def join_weights(mixer: Mixer, parts: Sequence[MixerWeights]) -> MixerWeights:
     """The parameters of the whole `mixer`, from those of every rank in rank order."""
-    _count(parts)
+    _count_ranks(parts)
     joined = {
         name: _join(mixer, axis, tensors)
         for name, axis in _WEIGHT_AXES.items()
-        if _any(tensors := [getattr(part, name) for part in parts])
+        if _any_given(tensors := [getattr(part, name) for part in parts])
     }
     return replace(parts[0], **joined)
 
@@ -77,7 +77,7 @@ def slice_inputs(
 def join_inputs(mixer: Mixer, parts: Sequence[Projections]) -> Projections:
     """The `x, a, b` of the whole `mixer`, from those of every rank in rank order."""
     x, a, b = ([part[index] for part in parts] for index in range(3))
-    return _join(mixer, _X, x), _join(mixer, _A, a), _join(mixer, _B, b) if _any(b) else None
+    return _join(mixer, _X, x), _join(mixer, _A, a), _join(mixer, _B, b) if _any_given(b) else None
 
 
 def join_outputs(mixer: Mixer, parts: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -103,7 +103,7 @@ def slice_state(config: CacheConfig, state: RequestState, rank: int, ranks: int)
 
 def join_states(config: CacheConfig, parts: Sequence[RequestState]) -> RequestState:
     """The state of the whole `config`, from that of every rank in rank order."""
-    ranks, lengths = _count(parts), [part.num_tokens for part in parts]
+    ranks, lengths = _count_ranks(parts), [part.num_tokens for part in parts]
     if len(set(lengths)) > 1:
         raise ConfigError(
             f"the ranks' states hold {lengths} tokens; read them all at the same point"
@@ -113,10 +113,11 @@ def join_states(config: CacheConfig, parts: Sequence[RequestState]) -> RequestSt
         for axis in _STATE_AXES:
             joined[axis.name] = _join(config.mixer, axis, [getattr(p, axis.name) for p in parts])
     for name in _KV_FIELDS:
-        if _any(tensors := [getattr(part, name) for part in parts]):
+        if _any_given(tensors := [getattr(part, name) for part in parts]):
             held = [[kv_head_range(_kv_heads(config), rank, ranks)] for rank in range(ranks)]
             joined[name] = _merge(name, tensors, _KV_DIM, held)
-    return replace(parts[0], **joined)
+    origin = joined_origin(config, [part.origin for part in parts])
+    return replace(parts[0], origin=origin, **joined)
 
 
 def _value_heads(mixer: Mixer, heads: HeadRange) -> list[range]:
@@ -170,17 +171,22 @@ def _slice(mixer: Mixer, axis: _Axis, tensor: torch.Tensor, heads: HeadRange) ->
 
 
 def _join(mixer: Mixer, axis: _Axis, parts: Sequence[torch.Tensor | None]) -> torch.Tensor:
-    ranks = _count(parts)
+    ranks = _count_ranks(parts)
     held = [axis.runs_in(parts[0], mixer, head_range(mixer, rank, ranks)) for rank in range(ranks)]
     return _merge(axis.name, parts, axis.dim, held)
 
 
 def _take(tensor: torch.Tensor, dim: int, runs: list[range]) -> torch.Tensor:
-    return torch.cat([tensor.narrow(dim, run.start, len(run)) for run in runs], dim)
+    return _concatenate([tensor.narrow(dim, run.start, len(run)) for run in runs], dim)
+
+
+def _concatenate(pieces: list[torch.Tensor], dim: int) -> torch.Tensor:
+    with torch.autocast("cpu", enabled=False):  # It refuses to join the other 16-bit dtype.
+        return torch.cat(pieces, dim)
 
 
 def _merge(name: str, parts: Sequence[object], dim: int, held: list[list[range]]) -> torch.Tensor:
-    # Keyed by where each piece starts, so that a repeated head is taken once.
+    # The pieces are keyed by where they start, so that a repeated head is taken once.
     pieces: dict[int, torch.Tensor] = {}
     forms = []
     for rank, (part, runs) in enumerate(zip(parts, held, strict=True)):
@@ -193,7 +199,7 @@ def _merge(name: str, parts: Sequence[object], dim: int, held: list[list[range]]
             )
         for run, piece in zip(runs, tensor.split(list(map(len, runs)), dim), strict=True):
             pieces.setdefault(run.start, piece)
-    return torch.cat([pieces[start] for start in sorted(pieces)], dim)
+    return _concatenate([pieces[start] for start in sorted(pieces)], dim)
 
 
 def _check_size(label: str, tensor: object, dim: int, runs: list[range]) -> torch.Tensor:
@@ -208,7 +214,7 @@ def _check_size(label: str, tensor: object, dim: int, runs: list[range]) -> torc
     return tensor
 
 
-def _count(parts: Sequence[object]) -> int:
+def _count_ranks(parts: Sequence[object]) -> int:
     if not parts:
         raise ConfigError("there is nothing to join; pass one part for each rank")
     return len(parts)
@@ -220,7 +226,7 @@ def _kv_heads(config: CacheConfig) -> int:
     return config.attention.kv_heads
 
 
-def _any(tensors: Sequence[torch.Tensor | None]) -> bool:
+def _any_given(tensors: Sequence[torch.Tensor | None]) -> bool:
     return any(tensor is not None for tensor in tensors)
 
 

@@ -2,14 +2,15 @@
 
 import json
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import torch
 
 from hybridstate import state_file
 from hybridstate.config import MAX_LENGTH, CacheConfig
-from hybridstate.errors import StepError, whole_number
+from hybridstate.errors import ConfigError, StepError, whole_number
 
 _LAYOUTS = {
     "conv": "[layers, conv_dim, conv_width - 1]",
@@ -28,10 +29,11 @@ class RequestState:
     ssm: torch.Tensor
     num_tokens: int
     _: KW_ONLY
-    #: From a hybrid cache, each `[attention layers, tokens, kv_heads, dim]`.
+    #: Only from a hybrid cache. Each is `[attention layers, tokens, kv_heads, head_dim]`.
     keys: torch.Tensor | None = None
     values: torch.Tensor | None = None
     #: What the shapes do not say of the model: its mixer, that mixer's options and its layers.
+    #: Files and transfers keep any entries that you add.
     origin: Mapping[str, str] | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -40,7 +42,7 @@ class RequestState:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "RequestState":
-        """The saved state, on the CPU. A damaged, foreign or newer file is a `StateFileError`."""
+        """Read a state onto the CPU. A damaged, foreign or newer file is a `StateFileError`."""
         tensors, num_tokens, origin = state_file.read(path)
         return cls(num_tokens=num_tokens, origin=origin, **tensors)
 
@@ -57,6 +59,26 @@ def origin_of(config: CacheConfig, paged: bool) -> dict[str, str]:
         facts["attention_layers"] = config.attention.layers
     kind = type(mixer).__name__ if mixer else "none"
     return {"mixer": kind, **{name: json.dumps(value) for name, value in facts.items()}}
+
+
+def joined_origin(
+    config: CacheConfig, origins: Sequence[Mapping[str, str] | None]
+) -> dict[str, str] | None:
+    """Every entry of the origins of a state's parts. Parts of different models are refused."""
+    joined: dict[str, str] = {}
+    for index, origin in enumerate(origins):
+        for name, value in (origin or {}).items():
+            if joined.setdefault(name, value) == value:
+                continue
+            conflict = (
+                f"origin[{name!r}] is {joined[name]!r} in one part and {value!r} in part {index}"
+            )
+            if name in origin_of(config, paged=True):
+                raise ConfigError(f"{conflict}; the parts come from different models or stages")
+            warnings.warn(
+                f"{conflict}; the first is kept, but are they of one state?", stacklevel=3
+            )
+    return joined or None
 
 
 def _require_origin(state: RequestState, config: CacheConfig, paged: bool) -> None:
@@ -77,7 +99,7 @@ def _require_origin(state: RequestState, config: CacheConfig, paged: bool) -> No
 
 
 def shapes_of(config: CacheConfig, num_tokens: int, paged: bool) -> dict[str, tuple[int, ...]]:
-    """Of each tensor in a state of this config."""
+    """The shape of each tensor in a state of this config, with keys and values if `paged`."""
     mixer, attention, layers = config.mixer, config.attention, len(config.layers)
     shapes: dict[str, tuple[int, ...]] = {"conv": (0, 0, 0), "ssm": (0, 0, 0, 0)}
     if mixer is not None:

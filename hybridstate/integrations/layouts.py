@@ -3,11 +3,13 @@
 None of those packages is imported. Results are copies, on the source's device and in its dtypes.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 
 from hybridstate.config import MAX_LENGTH, MAX_WIDTH, CacheConfig
 from hybridstate.errors import ConfigError, StepError, whole_number
@@ -19,6 +21,14 @@ __all__ = ["from_fla", "from_transformers", "from_vllm", "to_fla", "to_transform
 Tensor = torch.Tensor
 
 
+@contextmanager
+def _plain_tensors() -> Iterator[None]:
+    """Autocast cannot join the other 16-bit dtype, and a model must be able to update its cache."""
+    with torch.autocast("cpu", enabled=False), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@_plain_tensors()
 def to_transformers(state: RequestState, config: CacheConfig, cache: Any) -> None:
     """Fill an empty `DynamicCache(config=model.config)` with this one request."""
     attending = _attention_layers(config)
@@ -34,13 +44,15 @@ def to_transformers(state: RequestState, config: CacheConfig, cache: Any) -> Non
             cache.update_conv_state(part, number, state_idx=position)
         ssm = state.ssm[index, None]
         cache.update_recurrent_state((ssm.mT if mixer.delta_rule else ssm).contiguous(), number)
-        if hasattr(layer, "cumulative_length_linear"):  # it counted the window, not the tokens
+        if hasattr(layer, "cumulative_length_linear"):  # It counted the window, not the tokens.
             layer.cumulative_length_linear.fill_(state.num_tokens)
     for index, number in enumerate(attending):
         assert state.keys is not None and state.values is not None
-        cache.update(*(t[index, None].transpose(1, 2) for t in (state.keys, state.values)), number)
+        pair = state.keys[index], state.values[index]
+        cache.update(*(rearrange(t, "token head dim -> 1 head token dim") for t in pair), number)
 
 
+@_plain_tensors()
 def from_transformers(
     cache: Any, config: CacheConfig, num_tokens: int, *, row: int = 0
 ) -> RequestState:
@@ -56,20 +68,21 @@ def from_transformers(
     def attended(number: int, name: str) -> Tensor:
         layer = _layer(cache, number, "keys")
         tensor, length = getattr(layer, name), int(layer.get_seq_length())
-        heads = _row(tensor, row)
+        heads = _batch_row(tensor, row)
         if length < num_tokens or (length > num_tokens and len(tensor) == 1):
             raise StepError(f"the cache has taken in {length} tokens, not num_tokens={num_tokens}")
         if heads.shape[1] < length:
             raise StepError(f"layer {number} has dropped keys outside its window; none may be lost")
-        return heads[:, length - num_tokens : length].transpose(0, 1)
+        return rearrange(heads[:, length - num_tokens : length], "head token dim -> token head dim")
 
     paged = {
-        name: torch.stack([attended(number, name) for number in attending]).detach()
+        name: torch.stack([attended(number, name) for number in attending])
         for name in (("keys", "values") if attending else ())
     }
     return _gather(config, num_tokens, recurrent, paged)
 
 
+@_plain_tensors()
 def to_fla(
     state: RequestState, config: CacheConfig, *, state_v_first: bool
 ) -> dict[int, dict[str, Any]]:
@@ -88,6 +101,7 @@ def to_fla(
     return layers
 
 
+@_plain_tensors()
 def from_fla(
     layers: Any, config: CacheConfig, num_tokens: int, *, state_v_first: bool, row: int = 0
 ) -> RequestState:
@@ -105,6 +119,7 @@ def from_fla(
     return _gather(config, num_tokens, recurrent, {})
 
 
+@_plain_tensors()
 def to_vllm(
     state: RequestState, config: CacheConfig, *, num_spec: int = 0
 ) -> dict[int, tuple[Tensor, Tensor]]:
@@ -117,6 +132,7 @@ def to_vllm(
     }
 
 
+@_plain_tensors()
 def from_vllm(
     layers: Mapping[int, Sequence[Tensor]],
     config: CacheConfig,
@@ -124,7 +140,7 @@ def from_vllm(
     *,
     num_accepted: int | None = None,
 ) -> RequestState:
-    """From each layer's `(conv, ssm)` block.
+    """The state in each layer's `(conv, ssm)` block.
 
     A window with room for drafts needs the last step's `num_accepted`, which says where it starts.
     """
@@ -187,10 +203,12 @@ def _widened(conv: Tensor) -> Tensor:
 
 
 def _sections(mixer: Mixer, window: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_copy(part.flatten(-2).mT) for part in mixer.split(window.mT))
+    """The windows of q, k and v, from one of all the convolution's channels."""
+    parts = mixer.split(rearrange(window, "batch channel tap -> batch tap channel"))
+    return tuple(_copy(rearrange(p, "batch tap head dim -> batch (head dim) tap")) for p in parts)
 
 
-def _row(tensor: object, row: int) -> Tensor:
+def _batch_row(tensor: object, row: int) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.ndim < 3:
         raise StepError("a layer of the cache holds no batch of states; run the model on it first")
     return tensor[whole_number("row", row, 0, len(tensor) - 1, StepError)]
@@ -199,7 +217,7 @@ def _row(tensor: object, row: int) -> Tensor:
 def _from_batch(
     mixer: Mixer, windows: Sequence[object], ssm: object, row: int, transposed: bool
 ) -> tuple[Tensor, Tensor]:
-    parts, state = [_row(window, row) for window in windows], _row(ssm, row)
+    parts, state = [_batch_row(window, row) for window in windows], _batch_row(ssm, row)
     if not parts or any(part.shape[1:] != (mixer.conv_width,) for part in parts):
         raise StepError(
             f"each window must be [batch, channels, {mixer.conv_width}]; check conv_width, and "
@@ -223,7 +241,7 @@ def _gather(
                     f"the {name} of layer {number} comes to {list(getattr(tensor, 'shape', ()))} "
                     f"and the config's is {list(shape[1:])}; it is from another model or layout"
                 )
-    conv, ssm = (torch.stack(tensors).detach() for tensors in zip(*layers, strict=True))
+    conv, ssm = (torch.stack(tensors) for tensors in zip(*layers, strict=True))
     state = RequestState(conv, ssm, num_tokens, origin=origin_of(config, bool(paged)), **paged)
     require_fit(state, config, bool(paged))
     return state

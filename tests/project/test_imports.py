@@ -15,7 +15,7 @@ LEVELS = [
     {"pools"},
     {"managers"},
     {"__init__"},
-    {"distributed", "spec"},
+    {"distributed", "spec", "wire"},
     {"testing"},
     {"integrations"},
     {"cli", "__main__"},
