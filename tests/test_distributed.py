@@ -7,11 +7,13 @@ import os
 import pickle
 import runpy
 import sys
+import threading
 import time
 import traceback
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -32,6 +34,7 @@ from hybridstate.distributed import transfer_state
 from hybridstate.parallel import join_outputs, join_states, slice_state
 from hybridstate.state import origin_of, shapes_of
 from hybridstate.testing import relative_error
+from hybridstate.wire import Wire
 from tests.harness.catalogue import Case
 from tests.harness.token_driver import (
     STARTED,
@@ -157,6 +160,10 @@ def disagreements(rank, folder):
         except HybridStateError as error:
             return f"{type(error).__name__}: {error}"
 
+    def without_memory(state):
+        with mock.patch("torch.empty", side_effect=MemoryError), pytest.raises(MemoryError):
+            attempt(state)
+
     whole = random_state(CONFIG)
     own = slice_state(CONFIG, whole, rank, 2) if rank < 2 else None
     return [
@@ -164,13 +171,18 @@ def disagreements(rank, folder):
         attempt(own, CONFIGS[1] if rank == 2 else CONFIG),
         attempt(replace(own, num_tokens=6) if rank == 1 else own),
         attempt(own, senders=(1, 0) if rank == 0 else (0, 1)),
+        without_memory(own) if rank == 2 else attempt(own),
+        attempt(replace(own, origin={"note": 1}) if rank == 0 else own),
         [attempt(own, senders=bad) for bad in ([0, 0], [0, 7], [], 2)] + [attempt(own, timeout=0)],
         attempt(own),
     ]
 
 
 def test_when_ranks_disagree_all_raise_and_the_group_lives_on(launch):
-    shape, model, length, order, local, good = zip(*launch(disagreements, 3), strict=True)
+    outcomes = zip(*launch(disagreements, 3), strict=True)
+    shape, model, length, order, memory, origin, local, good = outcomes
+    assert all("ranks [2] could not prepare" in error for error in memory[:2])
+    assert "dict of strings" in origin[0] and "ranks [0] could not prepare" in origin[2]
     assert "StepError: state.conv has shape" in shape[1]
     assert all("ranks [1] refused" in shape[rank] for rank in (0, 2))
     assert all("differ in their model, their lists" in error for error in model + order)
@@ -186,7 +198,7 @@ def with_a_failing_receiver(rank, folder, fail, timeout):
 
     def failing(operations):
         calls.append(operations)
-        return fail() if len(calls) == 2 else exchange(operations)
+        return fail() if len(calls) == 3 else exchange(operations)
 
     if rank == 2:
         dist.batch_isend_irecv = failing
@@ -195,6 +207,8 @@ def with_a_failing_receiver(rank, folder, fail, timeout):
     with pytest.raises(TransferError, match="keep their states"):
         transfer_state(CONFIG, sent if rank == 0 else None, [0], [1, 2], timeout=timeout)
     seconds = time.monotonic() - start
+    with pytest.raises(TransferError, match="broke off"):
+        transfer_state(CONFIG, sent if rank == 0 else None, [0], [1])
     (folder / f"gave up {rank}").touch()
     assert_same_state(sent, before)
     assert_same_state(cache.read("a"), before)
@@ -222,6 +236,100 @@ def test_a_peer_that_dies_is_an_error_and_the_sender_keeps_its_state(launch):
 
 def test_a_peer_that_hangs_is_an_error_at_the_timeout(launch):
     assert 1.9 < max(launch(receiver_hangs, 3)) < 10
+
+
+def interrupted_in_each_round(rank, folder):
+    """Rank 1 is interrupted before one round after another, each time in a new group."""
+    state, exchange = random_state(CONFIG), dist.batch_isend_irecv
+
+    def move(group, timeout=60):
+        return transfer_state(
+            CONFIG, None if rank else state, [0], [1], group=group, timeout=timeout
+        )
+
+    for rounds in range(4):
+        group, calls = dist.new_group(), [exchange] * rounds
+        calls.append(mock.Mock(side_effect=KeyboardInterrupt))
+        with (
+            mock.patch.object(dist, "batch_isend_irecv", lambda ops, c=calls: c.pop(0)(ops))
+            if rank
+            else contextlib.nullcontext(),
+            # On a busy machine, rank 0 may give up before rank 1 reaches that round.
+            pytest.raises((KeyboardInterrupt, TransferError) if rank else TransferError),
+        ):
+            move(group, timeout=60 if rank else 0.3)
+        with pytest.raises(TransferError, match=r"broke off.*new group"):
+            move(group)
+    return move(dist.new_group())
+
+
+def test_a_group_whose_transfer_broke_off_refuses_the_next_and_a_new_one_works(launch):
+    assert_same_state(launch(interrupted_in_each_round, 2)[1], random_state(CONFIG))
+
+
+def from_two_threads(rank, folder):
+    """Rank 0 calls again while its first call still waits for rank 1."""
+    state, exchange, waiting = random_state(CONFIG), dist.batch_isend_irecv, threading.Event()
+    side = dist.new_group()
+    if rank:
+        dist.barrier(side)
+        return transfer_state(CONFIG, None, [0], [1])
+    dist.batch_isend_irecv = lambda operations: (waiting.set(), exchange(operations))[1]
+    first = threading.Thread(target=transfer_state, args=(CONFIG, state, [0], [1]))
+    first.start()
+    assert waiting.wait(60)
+    with pytest.raises(TransferError, match="another thread"):
+        transfer_state(CONFIG, state, [0], [1])
+    dist.barrier(side)
+    first.join()
+
+
+def test_a_second_thread_is_refused_and_spoils_nothing(launch):
+    assert_same_state(launch(from_two_threads, 2)[1], random_state(CONFIG))
+
+
+def with_origins_under_other_settings(rank, folder):
+    state = slice_state(CONFIG, random_state(CONFIG), rank, 2)
+    state = replace(state, origin=state.origin | {"finetune": "é", f"rank {rank}": "here"})
+    torch.set_default_dtype(torch.float16)
+    with torch.device("meta"), torch.autocast("cpu", torch.float16), torch.inference_mode():
+        return transfer_state(CONFIG, state, [0, 1], [1], device="cpu" if rank else None)
+
+
+def test_every_senders_origin_entries_arrive_under_any_of_torchs_settings(launch):
+    whole, added = random_state(CONFIG), {"finetune": "é", "rank 0": "here", "rank 1": "here"}
+    received = launch(with_origins_under_other_settings, 2)[1]
+    assert_same_state(received, replace(whole, origin=whole.origin | added))
+
+
+def devices_with_nccl(rank, folder):
+    """Only torch's answers about the group's back ends and the current GPU are made up."""
+    cpu, gpu = torch.device("cpu"), torch.device("cuda", 3)
+    found = [Wire(None, 1, [gpu]).device]
+    for backends in ("cuda:nccl", "cpu:gloo,cuda:nccl"):
+        with (
+            mock.patch.object(dist, "get_backend", return_value="undefined"),
+            mock.patch.object(dist, "get_backend_config", return_value=backends),
+            mock.patch("torch.cuda.current_device", return_value=1),
+        ):
+            found += [Wire(None, 1, devices).device for devices in ([None, cpu], [cpu, gpu])]
+    return list(map(str, found))
+
+
+def test_nccl_is_found_in_any_group_and_uses_the_caches_gpu(launch):
+    assert launch(devices_with_nccl, 1) == [["cpu", "cuda:1", "cuda:3", "cuda:1", "cuda:3"]]
+
+
+@pytest.mark.gpu
+def test_a_default_group_on_a_gpu_delivers_to_the_gpu():
+    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        state = random_state(CONFIG)
+        received = transfer_state(CONFIG, state, [0], [0])
+        assert received.ssm.is_cuda and torch.equal(received.ssm.cpu(), state.ssm)
+        assert_same_state(transfer_state(CONFIG, received, [0], [0], device="cpu"), state)
+    finally:
+        dist.destroy_process_group()
 
 
 def test_without_a_process_group():

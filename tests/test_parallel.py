@@ -239,3 +239,19 @@ def test_parts_that_do_not_belong_together_are_refused():
     weights = [slice_weights(DELTA, random_weights(DELTA), heads) for heads in ranges(DELTA, 2)]
     with pytest.raises(ConfigError, match="D of rank 1 of 2 must be a tensor"):
         join_weights(DELTA, [replace(weights[0], D=weights[0].A_log), weights[1]])
+
+
+def test_a_joined_state_has_the_origin_entries_of_every_rank():
+    config = CacheConfig(GatedDelta(2, 2, 16, 16), [0])
+    whole = RequestState(torch.zeros(1, 96, 3), torch.zeros(1, 2, 16, 16), 1)
+
+    def joined(*origins):
+        parts = [slice_state(config, replace(whole, origin=o), r, 2) for r, o in enumerate(origins)]
+        return join_states(config, parts).origin
+
+    assert joined(None, None) is None
+    assert joined({"a": "1"}, {"a": "1", "b": "2"}) == {"a": "1", "b": "2"}
+    with pytest.warns(UserWarning, match="'finetune'.* 'v1' .* 'v2'"):
+        assert joined({"finetune": "v1"}, {"finetune": "v2"}) == {"finetune": "v1"}
+    with pytest.raises(ConfigError, match="different models or stages"):
+        joined({"layers": "[0]"}, {"layers": "[1]"})

@@ -58,6 +58,7 @@ def test_a_changed_byte_or_a_cut_is_refused(version, path):
     for place in (*range(10), end - 1, end, end + 1024, len(good) - 1):
         refused(good[:place], "truncated")
     refused(good + b"\0", "damaged")
+    refused(good.decode("latin-1").encode(), "damaged")  # An editor saved it as text.
 
 
 def test_the_checksum_of_a_new_file_is_the_documented_one(path):
@@ -79,7 +80,8 @@ def test_a_file_that_safetensors_saves_again_still_loads(path):
     for _ in range(5):  # safetensors orders the metadata anew each time.
         save_file(tensors, path, metadata)
         assert_is_the_sample(RequestState.load(path))
-    save_file(*contents(FILES[1])[:1], path, contents(FILES[1])[1] | {"saved": "again"})
+    tensors, metadata = contents(FILES[1])
+    save_file(tensors, path, metadata | {"saved": "again"})
     with pytest.raises(StateFileError, match="safetensors saved it again"):
         RequestState.load(path)
 
