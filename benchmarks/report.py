@@ -1,6 +1,7 @@
 """Redraw the plots and tables of docs/performance.md from the stored results.
 
-A suite's table goes between the lines `<!-- table: SUITE -->` and `<!-- end -->`.
+A suite's table goes between the lines `<!-- table: SUITE -->` and `<!-- end -->`. The table of
+hardware and versions is marked in the same way, with the name `machines`.
 """
 
 import argparse
@@ -19,6 +20,9 @@ from hybridstate import CacheConfig
 
 ROOT = Path(__file__).parents[1]
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+MACHINES = "machines"
+#: These contestants are not peers. They show what one of our features costs.
+BASELINES = {"chain", "widest", "without", "pinned-copy"}
 #: Qwen3.5-9B's recurrent layers, and the memory that the second plot gives them.
 LAYERS, BUDGET = 24, 20 * 2**30
 
@@ -36,17 +40,10 @@ def _time(cell: Record, name: str) -> str:
     return _figure(time) + (f" ({_figure(result['wall_us'])})" if "wall_us" in result else "")
 
 
-def _target_title(target: Record, several: bool) -> str:
-    rival = target["against"][0] if len(target["against"]) == 1 else "fastest"
-    return f"{rival if target['against'] else 'limit'} ÷ {target['subject']}" if several else "lead"
-
-
-def _lead(cell: Record, target: Record) -> str:
-    if (achieved := results.ratio(cell, target)) is None:
-        return ""
-    if target["ratio"] is None:
-        return f"{achieved:.2f}"
-    return f"{achieved:.2f} ({target['ratio']:.2f}, {results.verdict(cell, target)})"
+def _rivals(cell: Record) -> dict[str, float]:
+    """The times of all contestants but our own variants, and but those whose result was wrong."""
+    times = {name: results.time_of(cell, name) for name in cell["results"]}
+    return {name: time for name, time in times.items() if time and not name.startswith("ours")}
 
 
 def _row(cell: Record, contestants: list[str]) -> dict[str, str]:
@@ -56,11 +53,14 @@ def _row(cell: Record, contestants: list[str]) -> dict[str, str]:
         row |= {"rows": cell["shape"]} if cell["shape"] != "chain" else {}
         row["floor"] = _figure(cell["floor_bytes"] / cell["machine"]["copy_bytes_per_us"])
     row |= {name: _time(cell, name) for name in contestants}
-    for target in cell["targets"]:
-        row[f"{_target_title(target, len(cell['targets']) > 1)} (target)"] = _lead(cell, target)
+    if (ours := results.time_of(cell, "ours")) and (rivals := _rivals(cell)):
+        if BASELINES.issuperset(rivals):
+            row["ours ÷ baseline"] = f"{ours / min(rivals.values()):.2f}"
+        else:
+            row["lead"] = f"{min(rivals.values()) / ours:.2f}"
     for key, title in (("device_bytes", "GPU bytes"), ("python_bytes", "Python bytes")):
-        if key in (ours := cell["results"].get("ours", {})):
-            row[title] = f"{ours[key]:,}"
+        if key in (result := cell["results"].get("ours", {})):
+            row[title] = f"{result[key]:,}"
     return row
 
 
@@ -70,32 +70,45 @@ def _errors(cells: list[Record], contestants: list[str]) -> str:
         found = [cell["results"].get(name, {}).get("error") for cell in cells]
         if errors := sorted(error for error in found if error is not None):
             ends = dict.fromkeys(f"{error:.1e}" for error in (errors[0], errors[-1]))
-            ranges.append(f"{name} {' to '.join(ends)}")
-    return f" Output error against float64: {'; '.join(ranges)}." if ranges else ""
+            ranges.append(f"{' to '.join(ends)} for `{name}`")
+    return f"The error of the output is {'; '.join(ranges)}.\n\n" if ranges else ""
 
 
-def _hardware(cell: Record) -> str:
-    machine = cell["machine"]
-    on_gpu = machine["gpu"] if cell["suite"] != "cpu" else None
-    versions = ", ".join(map(" ".join, machine["versions"].items()))
-    return f"{on_gpu or '{cpu} ({cpu_cores} cores)'.format(**machine)} with {versions}"
+def _markdown(rows: list[dict[str, str]]) -> str:
+    titles = list(dict.fromkeys(title for row in rows for title in row))
+    lines = [titles, ["---"] * len(titles), *([row.get(t, "") for t in titles] for row in rows)]
+    return "\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n"
 
 
 def table(cells: list[Record]) -> str:
-    """One suite in Markdown, with its hardware and errors below."""
+    """One suite in Markdown, with its errors below."""
     contestants = list(dict.fromkeys(name for cell in cells for name in cell["results"]))
-    rows = [_row(cell, contestants) for cell in cells]
-    titles = list(dict.fromkeys(title for row in rows for title in row))
-    lines = [titles, ["---"] * len(titles), *([row.get(t, "") for t in titles] for row in rows)]
-    hardware = "; ".join(dict.fromkeys(map(_hardware, cells)))
-    body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    return f"\n{body}\nMicroseconds on {hardware}.{_errors(cells, contestants)}\n\n"
+    return _markdown([_row(cell, contestants) for cell in cells]) + _errors(cells, contestants)
+
+
+def machines_table(cells: list[Record]) -> str:
+    """Each machine with its versions, once, and the suites that it ran."""
+    suites: dict[tuple[str, str], set[str]] = {}
+    for cell in cells:
+        machine = cell["machine"]
+        gpu = machine["gpu"] if cell["suite"] != "cpu" else None
+        hardware = gpu or "{cpu} ({cpu_cores} cores)".format(**machine)
+        versions = ", ".join(map(" ".join, machine["versions"].items()))
+        suites.setdefault((hardware, versions), set()).add(cell["suite"])
+    return _markdown(
+        [
+            {"hardware": hardware, "versions": versions, "suites": ", ".join(sorted(names))}
+            for (hardware, versions), names in suites.items()
+        ]
+    )
 
 
 def fill(page: str, cells: list[Record]) -> str:
     """`page` with a fresh table between each pair of markers whose suite has results."""
 
     def refill(match: re.Match[str]) -> str:
+        if match[2] == MACHINES:
+            return match[1] + machines_table(cells) + match[3]
         suite = [cell for cell in cells if cell["suite"] == match[2]]
         return match[1] + table(suite) + match[3] if suite else match[0]
 
@@ -134,7 +147,7 @@ def plot_times(figure: Any, cells: list[Record]) -> None:
 
 
 def plot_requests(figure: Any) -> None:
-    """From the memory plan, which is exact, so it needs no measurement."""
+    """The counts come from the memory plan, which is exact, so nothing is measured."""
     axes, widths = figure.subplots(), [2, 4, 8, 16, 32]
     for dtype, line in ((torch.float32, "-"), (torch.bfloat16, "--")):
         for number, rollback in enumerate(("ring", "snapshot")):
@@ -177,7 +190,7 @@ def main(argv: list[str] | None = None) -> None:
     page.write_text(fill(text, cells), encoding="utf-8")
     draw(cells, args.docs)
     marked, measured = {m[2] for m in MARKED.finditer(text)}, {cell["suite"] for cell in cells}
-    for suite in sorted(marked ^ measured):
+    for suite in sorted((marked ^ measured) - {MACHINES}):
         print(f"{suite} has " + ("no results" if suite in marked else f"no markers in {page.name}"))
 
 

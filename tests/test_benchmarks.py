@@ -196,20 +196,26 @@ def test_the_report_shows_the_newest_results_and_losses(tmp_path):
     pytest.importorskip("matplotlib")
     machine = {"gpu": "A GPU", "copy_bytes_per_us": 3e6, "versions": {"torch": "2"}}
     cell = next(suites.race())
-    target = {"subject": "ours", "against": ["slow", "fast", "wrong"], "ratio": 1.4}
-    for date, ours in (("2026-02", 8.0), ("2026-01", 1.0)):
+    target = {"subject": "ours", "against": ["slow"], "ratio": 1.4}  # The page ignores targets.
+    for date, ours in (("2026-02", 12.5), ("2026-01", 1.0)):
         times = {"ours": ours, "slow": 20.0, "fast": 10.0, "wrong": 0.1}
         found = {n: {"us": t, "error": 1.0 if n == "wrong" else 2e-3} for n, t in times.items()}
         record = {"suite": "race", "name": "a", **cell.facts, "targets": [target], "results": found}
         results.write(tmp_path / f"{ours}.json", {**machine, "date": date}, [record])
     (tmp_path / "generation.json").write_text(json.dumps({"cells": [{}]}))
     page = tmp_path / "performance.md"
-    page.write_text("Before.\n<!-- table: race -->\nstale\n<!-- end -->\nAfter.\n")
+    marked = [f"<!-- table: {name} -->\nstale\n<!-- end -->\n" for name in ("race", "machines")]
+    page.write_text("".join(["Before.\n", *marked, "After.\n"]))
     report.main(["--results", str(tmp_path), "--docs", str(tmp_path)])
     text = page.read_text()
-    assert (
-        "| fp32 | 4 | 16/32 | 1 | 0.7 | 8.0 | 20.0 | 10.0 | failed | 1.25 (1.40, missed) |" in text
-    )
+    assert "| fp32 | 4 | 16/32 | 1 | 0.7 | 12.5 | 20.0 | 10.0 | failed | 0.80 |\n" in text
+    assert "| A GPU | torch 2 | race |" in text and text.count("torch 2") == 1
     assert text.startswith("Before.") and text.endswith("After.\n") and "stale" not in text
     assert report.fill(text, results.read(tmp_path)) == text
     assert len(list(tmp_path.glob("*.png"))) == 2
+
+
+def test_the_manual_shows_the_stored_results():
+    """After adding results, run `python -m benchmarks.report`."""
+    page = (report.ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    assert report.fill(page, results.read(report.ROOT / "benchmarks" / "results")) == page
