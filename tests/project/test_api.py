@@ -105,11 +105,10 @@ def test_a_released_protocol_asks_nothing_new_of_those_who_implement_it():
 
 
 def test_the_reference_names_every_export():
+    pytest.importorskip("transformers")
     words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-    names = [
-        re.match(r"[\w.]+", line)[0].rpartition(".") for line in SNAPSHOT.read_text().splitlines()
-    ]
-    assert not [name for owner, _, name in names if owner in MODULES and name not in words]
+    exports = {name for module in map(importlib.import_module, MODULES) for name in module.__all__}
+    assert not exports - words
 
 
 if __name__ == "__main__":

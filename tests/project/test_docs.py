@@ -9,7 +9,8 @@ import torch
 
 from tests.harness.repository import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS]
 PYTHON = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 FENCED = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
 
@@ -49,4 +50,4 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     text = PAGES[0].read_text()
-    assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text]
+    assert not [page.name for page in DOCS if f"(docs/{page.name})" not in text]
