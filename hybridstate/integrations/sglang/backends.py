@@ -15,6 +15,7 @@ from sglang.srt.layers.attention.linear.kda_backend import KDAAttnBackend
 from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
 
 from hybridstate.integrations.sglang.manager import SGLangCacheManager
+from hybridstate.integrations.sglang.qwen3_5 import spare_copies
 from hybridstate.integrations.sglang.support import refusal
 from hybridstate.managers import SlotStep
 from hybridstate.mixers import MixerWeights
@@ -58,15 +59,8 @@ class DeltaRuleOnRing(OnRing):
         self, layer: Any, forward_batch: Any, mixed_qkv: Any, a: Tensor, b: Tensor, **kwargs: Any
     ) -> Any:
         weights = MixerWeights(layer.conv_weights, layer.A_log.view(-1), layer.dt_bias, layer.bias)
-        gate, heads = None, layer.num_v_heads
-        if isinstance(mixed_qkv, tuple):  # Qwen3.5's two projections, which we read where they lie
-            qkvz, ba = mixed_qkv
-            mixed_qkv, gate = qkvz[:, : -layer.v_dim], qkvz[:, -layer.v_dim :]
-            b, a = ba[:, :heads], ba[:, heads:]
-        tokens = len(mixed_qkv)
-        a, b = a.reshape(tokens, -1), b.reshape(tokens, heads)
-        out = self.run_layer(forward_batch, layer.layer_id, weights, mixed_qkv, a, b)[None]
-        return out if gate is None else (out, gate.unflatten(1, (heads, -1)))
+        a, b = a.reshape(len(mixed_qkv), -1), b.reshape(len(mixed_qkv), -1)
+        return self.run_layer(forward_batch, layer.layer_id, weights, mixed_qkv, a, b)[None]
 
     def forward_extend(
         self, layer: Any, forward_batch: Any, mixed_qkv: Any, a: Tensor, b: Tensor, **kwargs: Any
@@ -77,7 +71,9 @@ class DeltaRuleOnRing(OnRing):
 
 
 class GatedDeltaBackend(DeltaRuleOnRing, GDNAttnBackend):
-    supports_packed_verify = True  # Qwen3.5 then hands its projections over without copying them
+    def __init__(self, model_runner: Any, cache: SGLangCacheManager) -> None:
+        super().__init__(model_runner, cache)
+        spare_copies(model_runner.model)
 
 
 class KimiDeltaBackend(DeltaRuleOnRing, KDAAttnBackend):

@@ -21,6 +21,7 @@ from hybridstate.integrations import sglang as plugin
 PLUGIN = {path.stem: path.read_text() for path in Path(plugin.__file__).parent.glob("*.py")}
 ATTENTION = "sglang.srt.layers.attention"
 HYBRID = f"{ATTENTION}.hybrid_linear_attn_backend"
+QWEN_LAYER = "sglang.srt.models.qwen3_5.Qwen3_5GatedDeltaNet"
 #: Our classes, and the classes of SGLang whose methods they override.
 OVERRIDES = {
     "DeltaRuleOnRing": [
@@ -30,6 +31,7 @@ OVERRIDES = {
     "KimiDeltaBackend": [f"{ATTENTION}.linear.kda_backend.KDAAttnBackend"],
     "Mamba2Backend": [f"{HYBRID}.Mamba2AttnBackend"],
     "HybridBackend": [f"{HYBRID}.HybridLinearAttnBackend"],
+    "CopylessGatedDeltaNet": [QWEN_LAYER],
 }
 #: What the plugin reads or sets on SGLang's objects.
 MEMBERS = {
@@ -41,6 +43,7 @@ MEMBERS = {
         mamba_track_indices retrieve_next_token retrieve_next_sibling""",
     f"{ATTENTION}.mamba.mamba.MambaMixer2": """A D dt_bias conv1d in_proj out_proj norm head_dim
         activation""",
+    QWEN_LAYER: "_forward_input_proj attn norm out_proj",
     f"{HYBRID}.MambaAttnBackendBase": "forward_metadata",
     f"{HYBRID}.HybridLinearAttnBackend": "linear_attn_backend full_attn_backend full_attn_layers",
     "sglang.srt.layers.radix_linear_attention.RadixLinearAttention": """layer_id conv_weights bias
@@ -137,14 +140,13 @@ def test_hooks_take_the_arguments_of_what_they_wrap(sglang):
 
 
 def test_methods_have_the_signatures_of_those_they_override(sglang):
-    classes = {node.name: node for node in nodes(ast.ClassDef, "backends")}
+    classes = {node.name: node for node in nodes(ast.ClassDef, "backends", "qwen3_5")}
     assert classes.keys() - OVERRIDES.keys() == {"OnRing", "GatedDeltaBackend"}
     for name, bases in OVERRIDES.items():
         methods = [node for node in classes[name].body if isinstance(node, ast.FunctionDef)]
         for base in bases:
             for method in (method for method in methods if method.name != "__init__"):
                 assert signature(method) == signature(sglang.find(f"{base}.{method.name}"))
-    assert "'supports_packed_verify'" in ast.unparse(sglang.find("sglang.srt.models.qwen3_5"))
 
 
 def test_members(sglang):
