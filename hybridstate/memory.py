@@ -12,7 +12,7 @@ from hybridstate.mixers import Attention, Mixer
 #: Columns of a step's table, before one ancestor mask per node.
 ROW_FIELDS = 16
 #: Lists that `promote` may pass to the device, with an entry for each request.
-PROMOTE_FIELDS = 4
+PROMOTE_FIELDS = 3
 #: Rows of a state that share one `folded` cursor.
 CURSOR_ROWS = 16
 #: Numbers that the prompt kernel keeps per token and head, beside its two matrices.

@@ -7,6 +7,7 @@ from hybridstate.managers.recurrent import RecurrentCacheManager
 from hybridstate.managers.rows import Extend, Verify
 from hybridstate.managers.slots import SlotCacheManager
 from hybridstate.managers.step import Frame, Step
+from hybridstate.pools.slots import SlotPolicy
 
 __all__ = [
     "Extend",
@@ -15,6 +16,7 @@ __all__ = [
     "Offloaded",
     "RecurrentCacheManager",
     "SlotCacheManager",
+    "SlotPolicy",
     "SlotStep",
     "Step",
     "Verify",

@@ -1,19 +1,18 @@
 """The cache manager that also holds the attention layers' keys and values, in pages."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from numbers import Real
 
-import numpy as np
 import torch
 
 from hybridstate.config import MAX_LENGTH, CacheConfig
 from hybridstate.errors import ConfigError, StepError, whole_number
+from hybridstate.kernels import Rows
 from hybridstate.kernels.checks import check_tensor, output
-from hybridstate.kernels.functions import resume
 from hybridstate.kernels.paged import MAX_HEAD_DIM
 from hybridstate.kernels.traced import trace, traceable
+from hybridstate.managers.guard import between_replays, guarded
 from hybridstate.managers.recurrent import RecurrentCacheManager
-from hybridstate.managers.rows import Plan
 from hybridstate.managers.step import ATTEND, Step
 from hybridstate.mixers import MAX_HEADS, Attention
 
@@ -22,8 +21,6 @@ Tensor = torch.Tensor
 
 class HybridCacheManager(RecurrentCacheManager):
     """A `RecurrentCacheManager` with paged keys and values. One `promote` commits both kinds."""
-
-    _paged = True
 
     def __init__(
         self,
@@ -35,6 +32,10 @@ class HybridCacheManager(RecurrentCacheManager):
         self._attention = _pageable_attention(config)
         self._attention_layers = {layer: i for i, layer in enumerate(self._attention.layers)}
         super().__init__(config, device, backend=backend)
+        self._promoter.path_movers.append(self._paged_kernels.gather_paths)
+
+    def _paged_layers(self) -> Sequence[int]:
+        return self._attention.layers
 
     @property
     def free_pages(self) -> int:
@@ -42,18 +43,19 @@ class HybridCacheManager(RecurrentCacheManager):
 
         It does not wait: pages of drafts that only the device knows to be rejected count later.
         """
-        self._return_surplus()
-        return self._pages.num_unused
+        return self._books.room.free_pages
 
+    @between_replays
     def warmup(self, *, heads: int | None = None) -> None:
         """Compile every kernel now. Attention's are among them if you give the query `heads`."""
         if heads is not None:
             heads = whole_number("heads", heads, 1, MAX_HEADS, StepError)
             self._check_heads(heads)
         super().warmup()
-        self._kernels.warmup(self.buffers, heads)
+        self._paged_kernels.warmup(self.buffers, heads)
 
     @traceable
+    @guarded
     def attend(
         self,
         step: Step,
@@ -80,42 +82,35 @@ class HybridCacheManager(RecurrentCacheManager):
                 f"layer {layer!r} is not an attention layer of this cache; "
                 f"config.attention.layers is {list(attention.layers)}"
             ) from None
-        rows = self._steps.enter(step, layer, ATTEND)
-        tokens, kv_heads, dim = rows.num_tokens, attention.kv_heads, attention.head_dim
+        kv_heads, dim = attention.kv_heads, attention.head_dim
         heads = q.shape[1] if isinstance(q, Tensor) and q.ndim == 3 else kv_heads
         self._check_heads(heads)
-        for name, tensor, count in (("q", q, heads), ("k", k, kv_heads), ("v", v, kv_heads)):
-            check_tensor(name, tensor, (tokens, count, dim), dtypes, self.device)
         if scale is None:
             scale = attention.scale or dim**-0.5
         elif isinstance(scale, bool) or not isinstance(scale, Real) or not 0 < scale < 1e38:
             raise StepError(f"scale must be a positive number, or None, not {scale!r}")
-        out = output(self.buffers, out, q.shape, (q, k, v))
-        if tokens:
-            window = attention.sliding_window or MAX_LENGTH
-            self._kernels.attend(self.buffers, index, rows, (q, k, v), float(scale), window, out)
-        self._steps.leave(step, layer, ATTEND)
-        return out
 
+        def launch(rows: Rows) -> Tensor:
+            for name, tensor, count in (("q", q, heads), ("k", k, kv_heads), ("v", v, kv_heads)):
+                check_tensor(name, tensor, (rows.num_tokens, count, dim), dtypes, self.device)
+            result = output(self.buffers, out, q.shape, (q, k, v))
+            if rows.num_tokens:
+                window = attention.sliding_window or MAX_LENGTH
+                arguments = (q, k, v), float(scale), window, result
+                self._paged_kernels.attend(self.buffers, index, rows, *arguments)
+            return result
+
+        return self._order.run(step, layer, ATTEND, launch, out)
+
+    @between_replays
     def truncate(self, request: Hashable, num_tokens: int) -> None:
         """Forget all but the first `num_tokens` tokens. Only for a cache with no mixer."""
-        self._refuse_capture("truncate")
         if self.config.mixer is not None:
             raise StepError(
                 "a recurrent state cannot be truncated; put tokens that may be dropped in a Verify "
                 "row, or start again from a checkpoint"
             )
-        ring, pages = self._ring(request), self._pages
-        self._requests.require_ready(np.array([ring]))
-        num_tokens = whole_number("num_tokens", num_tokens, 0, self.length(request), StepError)
-        last = pages.of(ring)[num_tokens // pages.page_size : pages.pages_for(num_tokens)]
-        if len(last) and pages.is_shared(last[0]):  # others may need its tokens past the cut
-            self._find_pages(lambda: 1, "truncating inside a shared page")
-            pages.resize(ring, num_tokens - num_tokens % pages.page_size)
-            pages.append_copies(ring, last)
-        self._clear(ring, num_tokens)
-        resume(self.buffers, self.slot(request), ring, num_tokens)
-        self._start(ring, num_tokens, num_tokens)
+        self._lifecycle.truncate(request, num_tokens)
 
     def _check_heads(self, heads: int) -> None:
         if not heads or heads % self._attention.kv_heads:
@@ -123,28 +118,6 @@ class HybridCacheManager(RecurrentCacheManager):
                 f"q is [tokens, heads, dim], and its heads must be a whole multiple of "
                 f"kv_heads={self._attention.kv_heads}, not {heads}"
             )
-
-    def _stages(self) -> dict[int, int]:
-        stages = super()._stages()
-        return stages | {layer: stages.get(layer, 0) | ATTEND for layer in self._attention_layers}
-
-    def _reserve_pages(self, plan: Plan) -> None:
-        pages, rings, lengths = self._pages, plan.rings, self._requests.lengths
-
-        def missing() -> np.ndarray:
-            return pages.pages_for(lengths.upper(rings) + plan.widths) - pages.held[rings]
-
-        more = missing()
-        short = more > 0
-        if more[short].sum() > pages.num_empty:
-            self._find_pages(lambda: int(missing().clip(0).sum()), "the step")
-            more = missing()
-            short = more > 0
-        pages.grow(rings[short], more[short])
-
-    def _commit_pages(self, step: Step) -> None:
-        if step._launch.trees:
-            self._kernels.gather_paths(self.buffers, step._launch)
 
 
 def _pageable_attention(config: CacheConfig) -> Attention:

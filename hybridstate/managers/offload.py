@@ -2,15 +2,18 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import torch
 
-from hybridstate.errors import CapacityError, StepError
-from hybridstate.managers.base import RequestManager
-from hybridstate.pools.transfer import PIECE_BYTES, Job, Link
-from hybridstate.state import RequestState, origin_of, shapes_of
+from hybridstate.errors import StepError
+from hybridstate.managers.books import Books
+from hybridstate.managers.keeping import SlotKeeper
+from hybridstate.managers.lifecycle import Lifecycle, listed
+from hybridstate.managers.requests import Status
+from hybridstate.pools.transfer import PIECE_BYTES, Job
+from hybridstate.state import RequestState, shapes_of
 
 Tensor = torch.Tensor
 
@@ -34,76 +37,84 @@ class Offloaded:
         return self._state
 
 
-class OffloadManager(RequestManager):
-    @cached_property
-    def _link(self) -> Link:
-        return Link(self.device)
+class _Parcel(Offloaded):
+    """What `offload` really returns, which shows this module the state before it has arrived."""
 
-    @cached_property
-    def _origin(self) -> dict[str, str]:
-        return origin_of(self.config, self._paged)
+    def contents(self) -> tuple[RequestState, torch.Event | None]:
+        return self._state, self._copied
 
-    def offload(self, requests: Iterable[Hashable], *, keep: bool = False) -> list[Offloaded]:
-        """Start copying these requests to the host as they are now, and free them unless `keep`.
 
-        It waits for steps already queued, but not for the copy, which later steps overlap.
-        """
-        self._refuse_capture("offload")
-        named = self._listed("offload", requests)
-        rings = np.fromiter(map(self._ring, named), np.int64)
+class Offloader:
+    def __init__(self, books: Books, keeper: SlotKeeper, lifecycle: Lifecycle) -> None:
+        self._books, self._keeper, self._lifecycle = books, keeper, lifecycle
+        self._requests, self._pages, self._link = books.requests, books.pages, books.link
+
+    def offload(self, given: Iterable[Hashable], keep: bool) -> list[Offloaded]:
+        requests, named = self._requests, listed("offload", given)
+        rings = np.fromiter(map(requests.ring, named), np.int64)
         if len(set(named)) < len(named):
             raise StepError("offload was given a request twice; name each once")
-        self._requests.require_ready(rings)
-        self._require_run(rings)
-        states = [self._host_state(self.length(request)) for request in named]
-        pairs = zip(rings.tolist(), states, strict=True)
-        copied = self._link.send(job for pair in pairs for job in self._sending(*pair))
+        requests.require_ready(rings)
+        requests.require_replayed(rings)
+        states = {ring: self._host_state(ring) for ring in rings.tolist()}
+        copied = self._link.send(job for pair in states.items() for job in self._sending(*pair))
         for request in () if keep else named:
-            self.free(request)
-        return [Offloaded(*pair, copied) for pair in zip(named, states, strict=True)]
+            self._lifecycle.hooks.free(request)
+        return [_Parcel(*pair, copied) for pair in zip(named, states.values(), strict=True)]
 
-    def restore(self, offloaded: Iterable[Offloaded]) -> None:
-        """Bring back all these requests under their ids, or none. It does not wait for the copy."""
-        self._refuse_capture("restore")
-        entries = self._listed("restore", offloaded)
-        for entry in entries:
-            if not isinstance(entry, Offloaded):
-                raise StepError(f"restore takes what offload returned, not {entry!r}")
-            self._require_new(entry.request)
-            self._check_fits(entry.request, entry._state)
-        if len({entry.request for entry in entries}) < len(entries):
-            raise StepError("restore was given a request twice; name each once")
-        if len(entries) > len(self._pool.rings):
-            raise CapacityError(
-                f"there is room for {len(self._pool.rings)} more requests, not {len(entries)}; "
-                "restore fewer, or raise max_requests"
-            )
-        needed = sum(self._pages.pages_for(entry.num_tokens) for entry in entries)
-        self._find_pages(lambda: needed, "restoring")
+    def restore(self, given: Iterable[Offloaded]) -> None:
+        requests, lifecycle = self._requests, self._lifecycle
+        states, events = self._unpack(listed("restore", given))
+        requests.require_room(*states)
+        needed = sum(self._pages.pages_for(state.num_tokens) for state in states.values())
+        self._books.room.require_pages(lambda: needed, "restoring")
+
+        def fill(state: RequestState, ring: int) -> None:
+            length = state.num_tokens
+            self._books.room.make_pages(lambda: self._pages.pages_for(length), "restoring")
+            self._pages.resize(ring, length)
+            lifecycle.start(ring, length, length, lifecycle.provenance_of(state))
+            requests.status[ring] = Status.LOST  # It is, until its copy has been queued.
+
+        # If the slots would run out halfway, nothing is evicted for the requests before that.
+        self._books.slots.require_room(len(states))
         try:
-            for entry in entries:
-                ring = self._claim(entry.request, self._vet(entry.request, None))
-                self._start(ring, entry.num_tokens, entry.num_tokens)
-                self._pages.resize(ring, entry.num_tokens)
-                self._announce(entry.request, self.slot(entry.request), ring)
-            jobs = (self._receiving(self._ring(entry.request), entry._state) for entry in entries)
-            events = {entry._copied for entry in entries if entry._copied is not None}
-            self._link.receive((job for own in jobs for job in own), events)
+            for request, state in states.items():
+                lifecycle.add(request, self._keeper.find(request, None), partial(fill, state))
+            by_ring = {requests.ring(request): state for request, state in states.items()}
+            jobs = (job for pair in by_ring.items() for job in self._receiving(*pair))
+            self._link.receive(jobs, events)
+            requests.status[list(by_ring)] = Status.READY
         except BaseException:
-            for entry in entries:
-                if entry.request in self:
-                    self.free(entry.request)
+            self._books.guard.repair()
+            for request in filter(requests.__contains__, states):
+                lifecycle.hooks.free(request)
             raise
 
-    def _host_state(self, num_tokens: int) -> RequestState:
-        config = self.config
-        tensors = {
-            name: self._link.host_tensor(
-                shape, config.state_dtype if name == "ssm" else config.dtype
-            )
-            for name, shape in shapes_of(config, num_tokens, self._paged).items()
-        }
-        return RequestState(num_tokens=num_tokens, origin=dict(self._origin), **tensors)
+    def _unpack(
+        self, entries: list[Offloaded]
+    ) -> tuple[dict[Hashable, RequestState], set[torch.Event]]:
+        """Each request's state, checked, and the events after which they are all on the host."""
+        states, events, dtypes = {}, set(), self._lifecycle.stored_dtypes()
+        for entry in entries:
+            if not isinstance(entry, _Parcel):
+                raise StepError(f"restore takes what offload returned, not {entry!r}")
+            if entry.request in states:
+                raise StepError("restore was given a request twice; name each once")
+            state, copied = entry.contents()
+            self._lifecycle.require_fit(entry.request, state)
+            if any(getattr(state, name).dtype != dtype for name, dtype in dtypes.items()):
+                self._lifecycle.require_finite(entry.wait())
+            states[entry.request] = state
+            if copied is not None:
+                events.add(copied)
+        return states, events
+
+    def _host_state(self, ring: int) -> RequestState:
+        length, dtypes = self._requests.length(ring), self._lifecycle.stored_dtypes()
+        shapes = shapes_of(self._books.buffers.config, length, self._pages.paged)
+        tensors = {name: self._link.host_tensor(shapes[name], dtypes[name]) for name in shapes}
+        return self._lifecycle.hand_out(ring, length, tensors)
 
     def _sending(self, ring: int, state: RequestState) -> Iterator[Job]:
         rings = np.array([ring])
@@ -116,8 +127,8 @@ class OffloadManager(RequestManager):
             return (pool[index].contiguous(),)
 
         def fold() -> tuple[Tensor, Tensor]:
-            conv, ssm = self._pool.read(self._requests.slots[rings], rings)
-            return ssm, conv  # the long copy first, so that the host's work overlaps it
+            conv, ssm = self._books.states.read(self._requests.slots[rings], rings)
+            return ssm, conv  # The long copy goes first, so that the host's work overlaps it.
 
         yield fold, partial(deliver, (state.ssm, state.conv))
         for pool, index, host in self._pages.pieces(ring, state, PIECE_BYTES):
@@ -125,11 +136,11 @@ class OffloadManager(RequestManager):
 
     def _receiving(self, ring: int, state: RequestState) -> Iterator[Job]:
         def fetch(*hosts: Tensor) -> list[Tensor]:
-            return [host.to(self.device, non_blocking=True) for host in hosts]
+            return [host.to(self._books.buffers.device, non_blocking=True) for host in hosts]
 
         def write(conv: Tensor, ssm: Tensor) -> None:
             slot = int(self._requests.slots[ring])
-            self._pool.write(slot, ring, RequestState(conv, ssm, state.num_tokens))
+            self._books.states.write(slot, ring, RequestState(conv, ssm, state.num_tokens))
 
         def spread(pool: Tensor, index: tuple[slice | Tensor, ...], piece: Tensor) -> None:
             pool[index] = piece.to(pool.dtype)

@@ -1,7 +1,7 @@
-"""The counts and leaves handed to `promote`, checked and put where the kernels can read them."""
+"""Committing a step: the counts and leaves are checked, and put where the kernels can read them."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import countOf
 from typing import Any
 
@@ -10,76 +10,101 @@ import torch
 
 from hybridstate.config import MAX_SLOTS
 from hybridstate.errors import StepError, whole_number
+from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.checks import INDEX_DTYPES, check_tensor
 from hybridstate.kernels.functions import keep
 from hybridstate.kernels.rows import Accepted
-from hybridstate.managers.rows import int64s
-from hybridstate.managers.step import Step, capturing
+from hybridstate.managers.layers import LayerOrder
+from hybridstate.managers.packing import int64s
+from hybridstate.managers.phases import Phase
+from hybridstate.managers.requests import Lengths
+from hybridstate.managers.step import StepRecord
 from hybridstate.managers.steps import Steps
-from hybridstate.memory import REPORT_LAG
-from hybridstate.pools.staging import Staging
-
-Entries = torch.Tensor | np.ndarray | Sequence[int]
+from hybridstate.managers.verdicts import PerRow, entries_of, entry_count, require_verdict
+from hybridstate.memory import staging_buffers
+from hybridstate.pools.staging import Staging, capturing
 
 
 class Promoter:
-    def __init__(self, steps: Steps) -> None:
-        self._steps, self._buffers = steps, steps.buffers
-        config = steps.buffers.config
-        depth = REPORT_LAG + config.max_open_steps
-        self._staging = Staging(
-            depth, (len(Accepted._fields), config.max_requests), steps.buffers.device
-        )
+    """Both calls return whether they committed anything, or captured a commit."""
 
-    def promote(self, step: Step, given: dict[str, Entries | None], first_row: int | None) -> None:
-        """Commit `step`. `given` holds its counts, leaves and slots, by their arguments' names."""
-        (count_name, counts), (leaf_name, leaves), _ = given.items()
-        plan, frame, device = step._plan, step._frame, self._buffers.device
-        if counts is None and leaves is None:
-            raise StepError(f"give {count_name} or {leaf_name}, with an entry for each Verify row")
-        if leaves is None and (plan.trees or step._has_device_trees):
+    def __init__(self, buffers: Buffers, lengths: Lengths, steps: Steps, order: LayerOrder) -> None:
+        self._buffers, self._lengths, self._steps, self._order = buffers, lengths, steps, order
+        self._staging = Staging(staging_buffers(buffers.config)["promote_staging"], buffers.device)
+        #: Kernels that move an accepted path together in buffers other than the rings.
+        self.path_movers: list[Callable[[Buffers, Rows], None]] = []
+
+    def promote(self, step: StepRecord, counts: PerRow | None, leaves: PerRow | None) -> bool:
+        if not self._has_work(step):
+            return False
+        given = {"num_accepted": counts, "leaves": leaves, "slots": None}
+        by_row = step.is_per_frame_row(counts if leaves is None else leaves)
+        expected = len(step.launch.table) if by_row or not step.rows else step.sizes.num_waiting
+        for name, values in given.items():
+            if values is not None and (count := entry_count(name, values)) != expected:
+                raise StepError(
+                    f"{name} has {count} entries; give {expected}, one for each "
+                    f"{'Verify row of the step' if step.rows else 'row of the frame'}, in order"
+                )
+        self._commit(step, given, 0 if by_row else None)
+        return True
+
+    def promote_sequences(self, step: StepRecord, sequences: range, *entries: Any) -> bool:
+        """TensorRT-LLM's form, whose `entries` are the counts, the leaves and the slots."""
+        if not self._has_work(step):
+            return False
+        missed = step.sizes.waits.copy()
+        missed[sequences.start : sequences.stop] = False
+        if np.count_nonzero(missed):
             raise StepError(
-                f"a count does not say which branch of a tree was accepted; pass {leaf_name}"
+                f"the Verify rows of {step.packed.names(missed)} are not among sequences "
+                f"{sequences.start} to {sequences.stop - 1}; put contexts first, and count every "
+                "row in num_seqs"
             )
-        tensors: list[Any] = list(given.values())
+        self._commit(step, entries_of(sequences, *entries), sequences.start)
+        return True
+
+    def _has_work(self, step: StepRecord) -> bool:
+        """Whether there is anything to promote. It raises if the step is not ready for that."""
+        if step.phase is Phase.DROPPED:
+            return False
+        step.require_open()
+        recording = step.is_recording()
+        if recording or step.has_live_rows:
+            self._order.require_all(step, recording)
+        return recording or step.sizes.num_waiting > 0
+
+    def _commit(self, step: StepRecord, given: dict[str, Any], first_row: int | None) -> None:
+        """`given` holds the counts, leaves and slots, under the names that the caller used."""
+        buffers, device = self._buffers, self._buffers.device
+        require_verdict(given, has_trees=bool(step.packed.trees) or step.has_device_trees)
         on_host: dict[str, np.ndarray] = {}
         for name, values in given.items():
             if isinstance(values, torch.Tensor) and (values.is_cuda or device.type == "cpu"):
                 check_tensor(name, values, (values.numel(),), INDEX_DTYPES, device)
             elif values is not None:
                 on_host[name] = self._host_entries(name, values)
-        if not on_host:
-            return keep(self._buffers, step._launch, Accepted._make([*tensors, first_row]))
-
-        # From here on, arrays have one entry per Verify row whose request is still held.
-        numbers = (plan.waits & step._live).nonzero()[0]
-        entries = plan.fields[:, table.VERIFIES_BEFORE][numbers]
-        if first_row is not None:
-            entries = numbers - first_row
-        widths, kept = plan.widths[numbers], None
-        for name, lowest in ((count_name, 0), (leaf_name, -1)):
-            if name in on_host:
-                own = on_host[name][entries]
-                _check_range(step, numbers, name, own, lowest, widths)
-                kept = own if name == count_name else _depths(step, numbers, own, kept)
-
-        staged, fields = self._staging.acquire()
-        for line, name in enumerate(given):
-            if name in on_host:
-                values = on_host[name][: fields.shape[1]]
-                # Counts and leaves are in range by now. A slot must not wrap round into it.
-                fields[line, : len(values)] = values if line < 2 else values.clip(-1, MAX_SLOTS)
-                tensors[line] = staged[line, : len(values)]
-        keep(self._buffers, step._launch, Accepted._make([*tensors, first_row]))
-        self._staging.release()
-        # Only the device knows if other arguments disagree, or a replay is missing or has promoted.
-        alone = sum(tensor is not None for tensor in tensors) == 1
-        if kept is not None and alone and (frame is None or step._ran):
-            self._steps.requests.lengths.decide(plan.rings[numbers], widths, kept)
+        decided = _kept_tokens(step, given, on_host, first_row) if on_host else None
+        tensors = self._staged(given, on_host) if on_host else list(given.values())
+        try:
+            keep(buffers, step.launch, Accepted._make([*tensors, first_row]))
+            if on_host:
+                self._staging.release()
+            for move_paths in self.path_movers if step.launch.trees else ():
+                move_paths(buffers, step.launch)
+            if decided is not None:
+                self._lengths.decide(*decided)
+            if step.rows:
+                self._steps.move(step, Phase.PROMOTED)
+            elif step.frame is not None:
+                step.frame.promotes = True
+        except BaseException:
+            self._steps.fail(step)
+            raise
 
     def _host_entries(self, name: str, values: Any) -> np.ndarray:
-        if capturing(self._buffers):
+        if capturing(self._buffers.device):
             raise StepError(f"a captured promote reads {name} at each replay; pass a device tensor")
         if not isinstance(values, Sequence):
             values = values.tolist()
@@ -92,34 +117,57 @@ class Promoter:
         except struct.error:
             raise StepError(f"{name} holds a number far outside any row") from None
 
+    def _staged(self, given: dict[str, Any], on_host: dict[str, np.ndarray]) -> list[Any]:
+        """The given entries as tensors, with those of the host in pinned memory."""
+        (staged, fields), tensors = self._staging.acquire(), list(given.values())
+        for line, name in enumerate(given):
+            if name in on_host:
+                values = on_host[name][: fields.shape[1]]
+                # Counts and leaves are in range by now. A slot must not wrap round into it.
+                fields[line, : len(values)] = values if line < 2 else values.clip(-1, MAX_SLOTS)
+                tensors[line] = staged[line, : len(values)]
+        return tensors
 
-def entry_count(name: str, values: Any) -> int:
-    is_array = isinstance(values, (torch.Tensor, np.ndarray))
-    if not (values.ndim == 1 if is_array else isinstance(values, Sequence)):
-        shape = f"shape {list(values.shape)}" if is_array else repr(values)
-        raise StepError(f"{name} must be a list or a one-dimensional tensor, not {shape}")
-    return len(values)
 
-
-def _check_range(
-    step: Step, numbers: np.ndarray, name: str, values: np.ndarray, lowest: int, widths: np.ndarray
-) -> None:
-    wrong = (values < lowest) | (values > widths + lowest)
-    if np.count_nonzero(wrong):
-        entry = int(wrong.argmax())
-        raise StepError(
-            f"{name} is {values[entry]} for request {step.rows[numbers[entry]].request!r}; it must "
-            f"be from {lowest} (keep nothing) to {widths[entry] + lowest}"
-        )
+def _kept_tokens(
+    step: StepRecord, given: dict[str, Any], on_host: dict[str, np.ndarray], first_row: int | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Check the host's entries. Returns the rings, widths and kept tokens, if those are certain."""
+    count_name, leaf_name, _ = given
+    sizes = step.sizes
+    # From here on, arrays have one entry for each Verify row whose request is still held.
+    numbers = (sizes.waits & step.live if step.dropped else sizes.waits).nonzero()[0]
+    rings, widths, kept = step.packed.rings, sizes.widths, None
+    entries: np.ndarray | slice = slice(len(rings))
+    if len(numbers) < len(rings):
+        rings, widths = rings[numbers], widths[numbers]
+        before = sizes.fields[numbers, table.VERIFIES_BEFORE]
+        entries = before if first_row is None else numbers - first_row
+    for name, lowest in ((count_name, 0), (leaf_name, -1)):
+        if name in on_host:
+            values = on_host[name][entries]
+            wrong = (values < lowest) | (values > widths + lowest)
+            if np.count_nonzero(wrong):
+                entry = int(wrong.argmax())
+                raise StepError(
+                    f"{name} is {values[entry]} for request {step.rows[numbers[entry]].request!r}; "
+                    f"it must be from {lowest} (keep nothing) to {widths[entry] + lowest}"
+                )
+            kept = values if name == count_name else _depths(step, numbers, values, kept)
+    # Only the device knows if other arguments disagree, or if a replay is missing or has promoted.
+    is_alone = sum(values is not None for values in given.values()) == 1
+    if kept is None or not is_alone or (step.frame is not None and not step.ran):
+        return None
+    return rings, widths, kept
 
 
 def _depths(
-    step: Step, numbers: np.ndarray, leaves: np.ndarray, counts: np.ndarray | None
+    step: StepRecord, numbers: np.ndarray, leaves: np.ndarray, counts: np.ndarray | None
 ) -> np.ndarray | None:
     """The tokens on the path to each leaf, if the host knows the trees. `counts` must agree."""
-    if step._has_device_trees:
+    if step.has_device_trees:
         return None
-    trees, depths = step._plan.trees, leaves + 1
+    trees, depths = step.packed.trees, leaves + 1
     for entry, number in enumerate(numbers.tolist() if trees else ()):
         if number in trees and leaves[entry] >= 0:
             depths[entry] = trees[number][leaves[entry]].bit_count()

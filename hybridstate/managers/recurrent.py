@@ -1,35 +1,46 @@
-"""The cache manager: steps, layers and promotion, on top of the requests."""
+"""The cache manager. It is a front: each call goes to the part that owns what it touches."""
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from hybridstate.config import CacheConfig
-from hybridstate.errors import CapacityError, StepError, whole_number
-from hybridstate.kernels import layers, warmup
+from hybridstate.errors import ConfigError
+from hybridstate.kernels import Buffers, layers, warmup
 from hybridstate.kernels import rows as table
+from hybridstate.kernels.buffers import empty_buffer, resolve_device
 from hybridstate.kernels.paged import backend_of
 from hybridstate.kernels.traced import handle_of, trace, traceable
-from hybridstate.managers.offload import OffloadManager
-from hybridstate.managers.promotion import Entries, Promoter, entry_count
-from hybridstate.managers.reuse import ReuseManager
-from hybridstate.managers.rows import Plan, Row
-from hybridstate.managers.step import CONVOLVE, RECUR, Frame, Step
-from hybridstate.managers.steps import DROPPED
+from hybridstate.managers.books import Books
+from hybridstate.managers.guard import between_replays, guarded
+from hybridstate.managers.keeping import SlotKeeper
+from hybridstate.managers.layers import LayerOrder
+from hybridstate.managers.lifecycle import Lifecycle
+from hybridstate.managers.offload import Offloaded, Offloader
+from hybridstate.managers.phases import CLOSED
+from hybridstate.managers.promotion import Promoter
+from hybridstate.managers.reuse import PrefixCache
+from hybridstate.managers.rows import RequestRow
+from hybridstate.managers.step import ATTEND, CONVOLVE, RECUR, Frame, Step
+from hybridstate.managers.verdicts import PerRow, verified_sequences
+from hybridstate.memory import BufferSpec
 from hybridstate.mixers import MixerWeights
-from hybridstate.pools.staging import upload
+from hybridstate.pools.prefixes import Prefix, TokenIds
+from hybridstate.pools.slots import SlotPolicy
+from hybridstate.state import RequestState
 
 Tensor = torch.Tensor
 
 
-class RecurrentCacheManager(ReuseManager, OffloadManager):
+class RecurrentCacheManager:
     """Owns the recurrent state of every request, and rolls rejected drafts back.
 
-    A step is `begin_step`, `forward` in each layer, then `promote`. Calls are ordered on the
-    current stream, and do not wait for the device. One thread at a time may use a manager.
+    A request is named by any hashable id. A step is `begin_step`, `forward` in each layer, then
+    `promote`. Calls are ordered on the current stream of the cache's device, and do not wait for
+    it unless they say so. A thread that calls while another is inside a call is refused.
     """
 
     def __init__(
@@ -39,16 +50,54 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         *,
         backend: str | None = None,
     ) -> None:
-        super().__init__(config, device, backend=backend)
-        self._promoter = Promoter(self._steps)
-        self._kernels = backend_of(self.buffers)
-        self.trace_handle = handle_of(self)
+        self.config, self.device = config, resolve_device(device)
+        paged_layers = self._paged_layers()
+        #: The tensors of `config.memory()`, by name.
+        self.buffers = Buffers(config, self.device, backend=backend, make_buffer=self.make_buffer)
+        self.backend, self.trace_handle = self.buffers.backend, handle_of(self)
+        stages = dict.fromkeys(config.layers, CONVOLVE | RECUR)
+        stages |= {layer: stages.get(layer, 0) | ATTEND for layer in paged_layers}
+        if not isinstance(policy := self.make_slot_policy(), SlotPolicy):
+            raise ConfigError(f"make_slot_policy must return a SlotPolicy, not {policy!r}")
+        # The parts reach the hooks weakly, so that dropping a cache frees its memory at once.
+        hooks = weakref.proxy(self)
+        self._books = books = Books(
+            self.buffers, stages, bool(paged_layers), policy, lambda new: hooks.choose_slot(new)
+        )
+        self._guard, self._keeper = books.guard, SlotKeeper(books)
+        self._lifecycle = Lifecycle(books, self._keeper, hooks)
+        self._prefixes = PrefixCache(books, self._keeper, self._lifecycle)
+        self._offloader = Offloader(books, self._keeper, self._lifecycle)
+        self._order = LayerOrder(self.buffers, books.guard, books.requests, books.steps)
+        self._promoter = Promoter(self.buffers, books.requests.lengths, books.steps, self._order)
+        self._paged_kernels = backend_of(self.buffers)
 
-    def warmup(self) -> None:
-        """Compile every kernel now, so that no step has to. It touches no request."""
-        self._refuse_capture("warmup")
-        warmup(self.buffers)
-        self._kernels.warmup(self.buffers, None)
+    def _paged_layers(self) -> Sequence[int]:
+        """The attention layers whose keys and values this manager holds."""
+        return ()
+
+    # Hooks for a subclass.
+
+    def make_buffer(self, spec: BufferSpec) -> Tensor:
+        """Hook: the tensor for one buffer of the plan, with any contents. Called by `__init__`."""
+        return empty_buffer(spec, self.device)
+
+    def make_slot_policy(self) -> SlotPolicy:
+        """Hook: the object that decides every slot. Called by `__init__`."""
+        return SlotPolicy()
+
+    def choose_slot(self, request: Hashable) -> int:
+        """Hook: a slot for this request, or for a checkpoint of it. By default it asks the policy.
+
+        An override is not told which of the two it is, so prefer `make_slot_policy`.
+        """
+        return self._books.slots.ask_policy(request)
+
+    def on_allocate(self, request: Hashable, slot: int) -> None:
+        """Hook: `request` now holds `slot`. If this raises, the request is not added."""
+
+    def on_free(self, request: Hashable, slot: int) -> None:
+        """Hook: `request` is gone and `slot` is free."""
 
     def on_promote(self, step: Step, kept: Tensor) -> None:
         """Hook: the step's Verify rows are committed. It is captured with a captured `promote`.
@@ -56,44 +105,212 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         `kept` is an int32 device tensor of each row's final tokens, valid until the next step.
         """
 
+    # Requests. The first four only look, so any thread may use them at any time.
+
+    def __contains__(self, request: Hashable) -> bool:
+        return request in self._books.requests
+
+    @property
+    def requests(self) -> tuple[Hashable, ...]:
+        """The requests in the cache, oldest first."""
+        return tuple(self._books.requests.rings)
+
+    @property
+    def free_slots(self) -> int:
+        """Slots that are empty, or hold only a checkpoint that may be evicted."""
+        return len(self._books.slots.for_requests)
+
+    def slot(self, request: Hashable) -> int:
+        return int(self._books.requests.slots[self._books.requests.ring(request)])
+
+    @between_replays
+    def length(self, request: Hashable) -> int:
+        """The request's committed tokens. Waits for the device if only it has seen the counts."""
+        return self._books.requests.length(self._books.requests.ring(request))
+
+    @between_replays
+    def allocate(
+        self,
+        request: Hashable,
+        slot: int | None = None,
+        num_tokens: int = 0,
+        *,
+        copy_from: int | None = None,
+    ) -> int:
+        """Add a request and return its slot.
+
+        It starts from zero, unless `num_tokens > 0`. It then goes on from a copy of the state in
+        the slot `copy_from`, which stays as it is, or else takes over the state in `slot`. A
+        request leaves its state in its slot only through `flush`.
+        """
+        return self._lifecycle.allocate(request, slot, num_tokens, copy_from)
+
+    @between_replays
+    def fork(self, source: Hashable, request: Hashable, *, slot: int | None = None) -> int:
+        """Add `request` as a copy of `source`, and return its slot."""
+        return self._lifecycle.fork(source, request, slot)
+
+    @between_replays
+    def free(self, request: Hashable) -> None:
+        """Remove a request. An open step skips its row from here on."""
+        self._lifecycle.free(request)
+
+    @between_replays
+    def read(self, request: Hashable) -> RequestState:
+        """A copy of the state after the request's committed tokens. Waits for the device."""
+        return self._lifecycle.read(request)
+
+    @between_replays
+    def write(self, request: Hashable, state: RequestState) -> None:
+        """Replace a request's state, converting dtype and device. An open step skips its row.
+
+        It refuses numbers that are not finite or would overflow, so it waits for `state`'s device.
+        """
+        self._lifecycle.write(request, state)
+
+    @between_replays
+    def flush(self, requests: Iterable[Hashable] | None = None) -> None:
+        """Bring the `ssm` and `conv` buffers up to date for these requests, by default all."""
+        self._lifecycle.flush(requests)
+
+    @between_replays
+    def check(self) -> None:
+        """Wait for the device, and raise `StepError` for any misuse that only it could see."""
+        self._books.requests.settle()
+        self._books.steps.check()
+
+    # Slots that the engine keeps.
+
+    @between_replays
+    def keep_slot(self, slot: int | None = None) -> int:
+        """Take a free slot out of use, with its contents, and return it. By default one is chosen.
+
+        From here on only a call that names the slot writes to it.
+        """
+        return self._keeper.keep(slot)
+
+    @guarded
+    def release_slot(self, slot: int) -> None:
+        """Give back a slot that `keep_slot` took, or that a row's `checkpoint=` named."""
+        self._keeper.release(slot)
+
+    @guarded
+    def free_checkpoint(self, slot: int) -> None:
+        """Another name for `release_slot`."""
+        self._keeper.release(slot)
+
+    # Checkpoints and prefixes.
+
+    @between_replays
+    def checkpoints(self, request: Hashable) -> dict[int, int]:
+        """The slots of the cache's own checkpoints of this request, by position.
+
+        It waits for the device. The slots may be reused by any later call that changes the cache.
+        """
+        written = self._prefixes.written(request)
+        return {position: written[position].slot for position in sorted(written)}
+
+    @between_replays
+    def store_prefix(
+        self, request: Hashable, tokens: TokenIds, *, namespace: Hashable = None
+    ) -> int:
+        """Offer the request's checkpoints and present state, as far as `tokens` go, to later ones.
+
+        `tokens` must be the request's own, from its first. Returns the longest stored prefix of
+        them. It waits for the device.
+        """
+        return self._prefixes.store(request, Prefix.of(tokens, namespace))
+
+    @guarded
+    def match_prefix(self, tokens: TokenIds, *, namespace: Hashable = None) -> int:
+        """The length of the longest stored prefix of `tokens`, or 0. It changes nothing."""
+        return self._prefixes.match(Prefix.of(tokens, namespace))
+
+    @guarded
+    def shared_prefix(self, tokens: TokenIds, *, namespace: Hashable = None) -> int:
+        """The most leading tokens that these have in common with any stored prefix.
+
+        If it is more than `match_prefix`, prompts part there, and a checkpoint there would be hit.
+        """
+        return self._books.checkpoints.prefixes.num_shared(Prefix.of(tokens, namespace))
+
+    @between_replays
+    def allocate_from_prefix(
+        self, request: Hashable, tokens: TokenIds, *, namespace: Hashable = None
+    ) -> int:
+        """Add a request that holds the longest stored prefix of `tokens`, and return its length.
+
+        Leave out a prompt's last token, whose output you need. It does not wait for the device.
+        """
+        return self._prefixes.allocate(request, Prefix.of(tokens, namespace))
+
+    @guarded
+    def clear_prefixes(self) -> None:
+        """Forget every stored prefix, as after a change of weights.
+
+        Live requests go on, but nothing that descends from their present states is ever stored.
+        """
+        self._prefixes.clear()
+
+    # Preemption.
+
+    @between_replays
+    def offload(self, requests: Iterable[Hashable], *, keep: bool = False) -> list[Offloaded]:
+        """Start copying these requests to the host as they are now, and free them unless `keep`.
+
+        It waits for steps already queued, but not for the copy, which later steps overlap.
+        """
+        return self._offloader.offload(requests, keep)
+
+    @between_replays
+    def restore(self, offloaded: Iterable[Offloaded]) -> None:
+        """Bring back all these requests under their ids, or none. It does not wait for the copy."""
+        self._offloader.restore(offloaded)
+
+    # Steps.
+
+    @between_replays
+    def warmup(self) -> None:
+        """Compile every kernel now, so that no step has to. It touches no request."""
+        warmup(self.buffers)
+        self._paged_kernels.warmup(self.buffers, None)
+
+    @between_replays
     def frame(
         self, num_rows: int, width: int, trees: bool = False, *, checkpoints: bool = False
     ) -> Frame:
         """A frame for a CUDA graph. `trees` and `checkpoints` let its rows have them."""
-        self._refuse_capture("frame")
-        config = self.config
-        num_rows = whole_number("num_rows", num_rows, 1, config.max_requests, CapacityError)
-        width = whole_number("width", width, 1, config.max_width, CapacityError)
-        if num_rows * width > config.max_step_tokens:
-            raise CapacityError(
-                f"the frame has {num_rows * width:,} tokens and max_step_tokens is "
-                f"{config.max_step_tokens:,}; make it smaller, or raise max_step_tokens"
-            )
-        checkpoints = bool(checkpoints) or config.checkpoint_interval is not None
-        return self._steps.frame(num_rows, width, bool(trees), checkpoints)
+        return self._books.steps.frame(num_rows, width, bool(trees), bool(checkpoints))
 
-    def begin_step(self, rows: Sequence[Row], frame: Frame | None = None) -> Step:
+    @guarded
+    def begin_step(self, rows: Sequence[RequestRow], frame: Frame | None = None) -> Step:
         """Open a step. The rows' tokens are packed in this order, one row per request."""
-        plan = self._steps.planner.plan(rows)
-        self._steps.admit(plan, frame)
-        self._reserve(plan)
-        return self._steps.begin(plan, frame)
+        steps, room = self._books.steps, self._books.room
+        packed = steps.packer.pack(rows)
+        frame = steps.admit(packed, frame)
+        room.require_lengths(packed)
+        if packed.checkpoints:
+            self._keeper.check_rows(packed)
+        room.reserve_pages(packed)  # This is the last check, and the first change.
+        if packed.checkpoints or self._books.checkpoints.interval:
+            self._keeper.reserve(packed)
+        return steps.begin(packed, frame)
 
     @traceable
+    @guarded
     def positions(self, step: Step) -> Tensor:
         """Each token's position, int64 `[tokens]`: row start plus depth. Padding is 0."""
         if torch.compiler.is_compiling():
             shape = (step.num_tokens,)
             return trace("RecurrentCacheManager.positions", (self, step), shape, dtype=torch.int64)
-        self._steps.require_table(step)
-        self._steps.recording(step)
-        out = torch.empty(step.num_tokens, dtype=torch.int64, device=self.device)
-        if step.num_tokens:
-            self._kernels.positions(self.buffers, step._launch, out)
-        self._steps.use_shapes(step)
+        rows = self._order.rows_for_positions(step)
+        out = torch.empty(rows.num_tokens, dtype=torch.int64, device=self.device)
+        if rows.num_tokens:
+            self._paged_kernels.positions(self.buffers, rows, out)
         return out
 
     @traceable
+    @guarded
     def forward(
         self,
         step: Step,
@@ -110,11 +327,14 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
             shape = (x.shape[0], self.buffers.mixer.value_heads, self.buffers.mixer.value_dim)
             arguments = self, step, layer, weights, x, a, b
             return trace("RecurrentCacheManager.forward", arguments, shape, out)
-        rows = self._enter(step, layer, CONVOLVE | RECUR)
-        result = layers.forward(self.buffers, layer, rows, weights, x, a, b, out)
-        return self._leave(step, layer, CONVOLVE | RECUR, result, out)
+
+        def launch(rows: table.Rows) -> Tensor:
+            return layers.forward(self.buffers, layer, rows, weights, x, a, b, out)
+
+        return self._order.run(step, layer, CONVOLVE | RECUR, launch, out)
 
     @traceable
+    @guarded
     def convolve(
         self, step: Step, layer: int, weights: MixerWeights, x: Tensor, *, out: Tensor | None = None
     ) -> Tensor:
@@ -122,11 +342,14 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         if torch.compiler.is_compiling():
             arguments = self, step, layer, weights, x
             return trace("RecurrentCacheManager.convolve", arguments, x.shape, out)
-        rows = self._enter(step, layer, CONVOLVE)
-        result = layers.convolve(self.buffers, layer, rows, weights, x, out=out)
-        return self._leave(step, layer, CONVOLVE, result, out)
+
+        def launch(rows: table.Rows) -> Tensor:
+            return layers.convolve(self.buffers, layer, rows, weights, x, out=out)
+
+        return self._order.run(step, layer, CONVOLVE, launch, out)
 
     @traceable
+    @guarded
     def recur(
         self,
         step: Step,
@@ -144,9 +367,11 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         if torch.compiler.is_compiling():
             arguments = self, step, layer, weights, q, k, v, a, b
             return trace("RecurrentCacheManager.recur", arguments, v.shape, out)
-        rows = self._enter(step, layer, RECUR)
-        result = layers.recur(self.buffers, layer, rows, weights, q, k, v, a, b, out)
-        return self._leave(step, layer, RECUR, result, out)
+
+        def launch(rows: table.Rows) -> Tensor:
+            return layers.recur(self.buffers, layer, rows, weights, q, k, v, a, b, out)
+
+        return self._order.run(step, layer, RECUR, launch, out)
 
     @contextmanager
     def borrow(self, step: Step, layer: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -156,151 +381,54 @@ class RecurrentCacheManager(ReuseManager, OffloadManager):
         `forward`, in the block or after it, serves only the Verify rows. An exception in the block
         aborts the step.
         """
-        buffers, index = self.buffers, self.buffers.index_of(layer)
-        self._steps.require_open(step)
-        plan, final = step._plan, table.EXTEND | table.PROMPT
-        if step._frame is not None or step._launch.checkpoints:
-            raise StepError(
-                "a step with a frame or with checkpoints cannot be borrowed; use forward"
-            )
-        if layer in step._borrowed or step._ran.get(layer, 0) & (CONVOLVE | RECUR):
-            raise StepError(
-                f"layer {layer} has already run in this step; borrow it first, and once"
-            )
-        self._refuse_capture("borrow")
-        rows = step._launch._replace(kinds=final)
-        slots = np.where(step._live, self._requests.slots[plan.rings], -1)[~plan.waits]
-        buffers.kernels.fold(buffers, range(index, index + 1), rows, None)
-        step._borrowed.add(layer)
+        record = self._books.steps.own(step)
+        self._guard.run(self._order.require_lendable, record, layer)
         try:
-            yield buffers["conv"][index], buffers["ssm"][index], upload(slots, self.device).int()
+            yield self._guard.run(self._order.lend, record, layer)
+            self._guard.run(self._order.take_back, record, layer)
         except BaseException:
-            if not step._ended:
-                self._steps.abort(step)
+            if record.phase not in CLOSED:
+                self._guard.run(self._books.steps.abort, record)
             raise
-        self._steps.require_open(step)
-        buffers.kernels.adopt(buffers, index, rows)
-        self._steps.leave(step, layer, 0 if step._num_waiting else CONVOLVE | RECUR)
 
+    @guarded
     def promote(
-        self, step: Step, num_accepted: Entries | None = None, leaves: Entries | None = None
+        self, step: Step, num_accepted: PerRow | None = None, leaves: PerRow | None = None
     ) -> None:
         """Keep the first `num_accepted` tokens of each Verify row, or the path to its leaf.
 
         Give one entry per Verify row, as a list or a device tensor; for a frame's step, one per row
         of the frame will do too. A count of 0 or a leaf of -1 keeps nothing.
         """
-        if not self._may_promote(step):
-            return
-        given = {"num_accepted": num_accepted, "leaves": leaves, "slots": None}
-        by_row = step._by_row(num_accepted if leaves is None else leaves)
-        expected = len(step._launch.table) if by_row or not step.rows else step._num_waiting
-        for name, values in given.items():
-            if values is not None and (count := entry_count(name, values)) != expected:
-                raise StepError(
-                    f"{name} has {count} entries; give {expected}, one for each "
-                    f"{'Verify row of the step' if step.rows else 'row of the frame'}, in order"
-                )
-        self._promote(step, given, 0 if by_row else None)
+        record = self._books.steps.own(step)
+        if self._promoter.promote(record, num_accepted, leaves):
+            self.on_promote(step, record.launch.table.select(1, table.KEPT))
 
+    @guarded
     def update_mamba_states(
         self,
         attn_metadata: Any,
-        num_accepted_tokens: Entries,
-        state_indices: Entries | None = None,
-        accepted_leaf_positions: Entries | None = None,
+        num_accepted_tokens: PerRow,
+        state_indices: PerRow | None = None,
+        accepted_leaf_positions: PerRow | None = None,
     ) -> None:
         """TensorRT-LLM's form of `promote`, for the newest step, whose contexts come first.
 
         Counts and indices have an entry per sequence, leaf positions one per sequence after the
         contexts. Entries of Extend rows and of padding are ignored.
         """
-        step = self._steps.newest
-        if step is None:
-            raise StepError("update_mamba_states promotes the newest step; call begin_step first")
-        total, contexts = (
-            getattr(attn_metadata, name, None) for name in ("num_seqs", "num_contexts")
-        )
-        total = whole_number("attn_metadata.num_seqs", total, 0, 2**31, StepError)
-        contexts = whole_number("attn_metadata.num_contexts", contexts, 0, total, StepError)
-        if not self._may_promote(step):
-            return
-        numbers = np.arange(len(step.rows))
-        if (missed := step._plan.waits & ((numbers < contexts) | (numbers >= total))).any():
-            raise StepError(
-                f"the Verify rows of {step._names(missed)} are not among sequences {contexts} to "
-                f"{total - 1}; put contexts first, and count every row in num_seqs"
-            )
-        given: dict[str, Entries | None] = {}
-        for name, values, start in (
-            ("num_accepted_tokens", num_accepted_tokens, contexts),
-            ("accepted_leaf_positions", accepted_leaf_positions, 0),
-            ("state_indices", state_indices, contexts),
-        ):
-            stop = start + total - contexts
-            if values is not None and (count := entry_count(name, values)) < stop:
-                raise StepError(f"{name} has {count} entries, and this batch needs {stop}")
-            given[name] = None if values is None else values[start:stop]
-        self._promote(step, given, contexts)
+        step, sequences = self._books.steps.newest(), verified_sequences(attn_metadata, 2**31)
+        entries = num_accepted_tokens, accepted_leaf_positions, state_indices
+        if step is not None and self._promoter.promote_sequences(step, sequences, *entries):
+            self.on_promote(step, step.launch.table.select(1, table.KEPT))
 
+    @between_replays
     def abort(self, step: Step) -> None:
         """Give a step up. Its Verify rows keep nothing; its Extend requests need `write` or `free`.
 
-        Harmless on a step that is over.
+        It is harmless on a step that is over.
         """
-        self._steps.require_own(step)
-        self._refuse_capture("abort")
-        finished = not step._num_waiting and step._ran == self._steps.stages
-        if not (step._ended or finished):
-            self._steps.abort(step)
-
-    def _reserve(self, plan: Plan) -> None:
-        """The last checks of `begin_step`: is there room for all that the step may commit?"""
-        lengths = self._requests.lengths
-        if np.count_nonzero(lengths.upper(plan.rings) + plan.widths > self._max_length):
-            self._learn_lengths()
-            ends = lengths.upper(plan.rings) + plan.widths
-            self._check_length(plan.rows[int(ends.argmax())].request, int(ends.max()))
-        self._check_named(plan)
-        self._reserve_pages(plan)
-        self._reserve_checkpoints(plan)
-
-    def _reserve_pages(self, plan: Plan) -> None:
-        """Give each row pages for its longest outcome, or raise."""
-
-    def _commit_pages(self, step: Step) -> None:
-        """Keep the keys and values of what the step accepted."""
-
-    def _enter(self, step: Step, layer: int, stages: int) -> table.Rows:
-        self.buffers.index_of(layer)
-        return self._steps.enter(step, layer, stages)
-
-    def _leave(
-        self, step: Step, layer: int, stages: int, result: Tensor, out: Tensor | None
-    ) -> Tensor:
-        if out is None and layer in step._borrowed:  # no kernel of ours wrote the Extend rows
-            final = np.flatnonzero(np.repeat(~step._plan.waits, step._plan.widths))
-            result.index_fill_(0, upload(final, self.device), 0)
-        self._steps.leave(step, layer, stages)
-        return result
-
-    def _may_promote(self, step: Step) -> bool:
-        """Whether there is anything to promote; raises if the step is not ready for it."""
-        steps = self._steps
-        steps.require_own(step)
-        if step._ended == DROPPED:
-            return False
-        steps.require_open(step)
-        recording = steps.recording(step)
-        if recording or np.count_nonzero(step._live):
-            steps.require_layers(step)
-        return recording or step._num_waiting > 0
-
-    def _promote(self, step: Step, given: dict[str, Entries | None], first_row: int | None) -> None:
-        self._promoter.promote(step, given, first_row)
-        self._commit_pages(step)
-        if step.rows:
-            self._steps.end(step, "is already promoted; begin a new one")
-        elif step._frame is not None:
-            step._frame._captured_promote = True
-        self.on_promote(step, step._launch.table[:, table.KEPT])
+        steps = self._books.steps
+        record = steps.own(step)
+        if record.phase not in CLOSED and (record.sizes.num_waiting or record.ran != steps.stages):
+            steps.abort(record)

@@ -1,127 +1,101 @@
-"""Checkpoints, and the prefix cache that is built on them."""
+"""The prefix cache: storing a request's checkpoints, and starting new requests from them."""
 
 from collections.abc import Hashable
 
 import numpy as np
 
-from hybridstate.config import MAX_LENGTH
-from hybridstate.errors import CapacityError, ConfigError, StepError, whole_number
-from hybridstate.kernels import reset
-from hybridstate.managers.base import RequestManager
-from hybridstate.managers.rows import Plan
+from hybridstate.errors import ConfigError
+from hybridstate.kernels.functions import resume
+from hybridstate.managers.books import Books
+from hybridstate.managers.keeping import SlotKeeper
+from hybridstate.managers.lifecycle import Lifecycle
+from hybridstate.managers.requests import Provenance
 from hybridstate.pools.checkpoints import Checkpoint
-from hybridstate.pools.prefixes import Prefixes, Tokens
+from hybridstate.pools.prefixes import Prefix
 
 
-class ReuseManager(RequestManager):
-    def checkpoints(self, request: Hashable) -> dict[int, int]:
-        """The slot of each multiple of `checkpoint_interval` that is kept for this request.
+class PrefixCache:
+    def __init__(self, books: Books, keeper: SlotKeeper, lifecycle: Lifecycle) -> None:
+        self._books, self._keeper, self._lifecycle = books, keeper, lifecycle
+        self._requests, self._checkpoints = books.requests, books.checkpoints
 
-        It waits for the device. The slots may be reused by any later call that changes the cache.
-        """
-        written = self._written(request, "checkpoints")
-        return {position: written[position].slot for position in sorted(written)}
+    def written(self, request: Hashable) -> dict[int, Checkpoint]:
+        """The request's checkpoints by position. It waits for the device to write them."""
+        ring = self._requests.ready_ring(request)
+        self._requests.require_replayed(np.array([ring]))
+        return self._checkpoints.confirm(ring, self._requests.length(ring))
 
-    def free_checkpoint(self, slot: int) -> None:
-        """Give back a slot that a row's `checkpoint=` named, and that no request has adopted."""
-        slot = whole_number("slot", slot, 0, self.config.num_slots - 1, StepError)
-        if slot not in self._checkpoints.named:
-            raise StepError(f"slot {slot} holds no named checkpoint; it may be free already")
-        self._require_vacant(slot)
-        del self._checkpoints.named[slot]
-        self._pool.slots.give(slot)
-
-    def store_prefix(self, request: Hashable, tokens: Tokens, *, namespace: Hashable = None) -> int:
-        """Offer the request's checkpoints and present state, as far as `tokens` go, to later ones.
-
-        `tokens` must be the request's own, from its first. Returns the longest stored prefix of
-        them. It waits for the device.
-        """
-        if not self.config.num_checkpoints:
-            raise ConfigError("prefixes are kept in checkpoints; set num_checkpoints above 0")
-        prefixes, store = Prefixes(tokens, namespace), self._checkpoints
-        written = self._written(request, "store_prefix")
-        ring, length = self._ring(request), self.length(request)
-        for position, key in prefixes.keys([*written, length]):
-            if position in written:
-                store.store(written[position], key)
-            elif not store.touch(key) and (checkpoint := store.reserve(ring, position)):
-                self._pool.fold_into(checkpoint.slot, self.slot(request), ring)
-                store.store(checkpoint, key)
-        return max((match.position for match in store.matches(prefixes)), default=0)
-
-    def match_prefix(self, tokens: Tokens, *, namespace: Hashable = None) -> int:
-        """The length of the longest stored prefix of `tokens`, or 0. It changes nothing."""
-        matches = self._checkpoints.matches(Prefixes(tokens, namespace))
+    def match(self, prefix: Prefix) -> int:
+        matches = self._checkpoints.prefixes.matches(prefix)
         return matches[0].position if matches else 0
 
-    def allocate_from_prefix(
-        self, request: Hashable, tokens: Tokens, *, namespace: Hashable = None
-    ) -> int:
-        """Add a request that holds the longest stored prefix of `tokens`, and return its length.
+    def store(self, request: Hashable, prefix: Prefix) -> int:
+        books, requests, checkpoints = self._books, self._requests, self._checkpoints
+        if not books.buffers.config.num_checkpoints:
+            raise ConfigError("prefixes are kept in checkpoints; set num_checkpoints above 0")
+        written, ring = self.written(request), requests.ring(request)
+        if requests.provenance[ring].generation != self._lifecycle.generation:
+            return self.match(prefix)
+        length = requests.length(ring)
+        for position in sorted(written):
+            if position <= prefix.length:
+                checkpoints.store(written[position], prefix.cut(position))
+        if 0 < length <= prefix.length and not checkpoints.touch(prefix.cut(length)):
+            self._store_present(request, ring, prefix.cut(length))
+        return self.match(prefix)
 
-        Leave out a prompt's last token, whose output you need. It does not wait for the device.
-        """
-        prefixes, store = Prefixes(tokens, namespace), self._checkpoints
-        slot = self._vet(request, None)
-        match = next(filter(self._pin, store.matches(prefixes)), None)
+    def allocate(self, request: Hashable, prefix: Prefix) -> int:
+        books, lifecycle = self._books, self._lifecycle
+        self._requests.require_room(request)
+        slot = self._keeper.find(request, None)
+        matches = self._checkpoints.prefixes.matches(prefix)
+        match = next((each for each in matches if each.slot != slot and self._fits(each)), None)
         if match is None:
-            self.allocate(request, slot)
+            self._checkpoints.evict(slot)
+            lifecycle.hooks.allocate(request, slot)
             return 0
-        ring = self._claim(request, slot)
-        store.lend(match, ring)
-        self._pool.copy_slot(match.slot, slot)
-        reset(self.buffers, slot, ring=ring, num_tokens=match.position)
-        self._pages.inherit(ring, match.pages, match.position)
-        self._start(ring, match.position, match.position)
-        self._announce(request, slot, ring)
+
+        def fill(ring: int) -> None:
+            self._checkpoints.pin(ring, match)
+            self._checkpoints.evict_for_pages(books.pages.num_copied(match.pages, match.position))
+            books.states.copy_slot(match.slot, slot)
+            resume(books.buffers, slot, ring, match.position)
+            books.pages.inherit(ring, match.pages, match.position)
+            lifecycle.start(ring, match.position, match.position, Provenance(lifecycle.generation))
+
+        lifecycle.add(request, slot, fill)
         return match.position
 
-    def clear_prefixes(self) -> None:
-        """Forget every stored prefix, as after a change of weights. Live requests go on."""
-        self._checkpoints.clear()
-
-    def _pin(self, match: Checkpoint) -> bool:
-        """Hold a prefix, unless there is no page for a copy of its last, partial one."""
-        self._checkpoints.pin(match)
+    def clear(self) -> None:
+        """The next generation starts. Only the requests without tokens belong to it."""
         try:
-            self._find_pages(lambda: self._pages.num_copied(match.pages, match.position), "it")
-        except CapacityError:
-            self._checkpoints.unpin(match)
-            return False
-        return True
+            self._clear()
+        except BaseException:  # Half a clear would leave stale prefixes to be found.
+            self._books.guard.repair()
+            self._clear()
+            raise
 
-    def _written(self, request: Hashable, call: str) -> dict[int, Checkpoint]:
-        self._refuse_capture(call)
-        rings = np.array([self._ring(request)])
-        self._requests.require_ready(rings)
-        self._require_run(rings)
-        return self._checkpoints.confirm(int(rings[0]), self.length(request))
-
-    def _check_named(self, plan: Plan) -> None:
-        targets = set()
-        for number, checkpoint in plan.checkpoints.items():
-            name = f"the checkpoint of request {plan.rows[number].request!r}"
-            if not isinstance(checkpoint, tuple | list) or len(checkpoint) != 2:
-                raise StepError(f"{name} must be (position, slot), not {checkpoint!r}")
-            earliest, slots = (
-                int(self._requests.lengths.lower[plan.rings[number]]) + 1,
-                self.config.num_slots,
-            )
-            whole_number(f"the position of {name}", checkpoint[0], earliest, MAX_LENGTH, StepError)
-            slot = whole_number(f"the slot of {name}", checkpoint[1], 0, slots - 1, StepError)
-            if slot in targets or not self._is_vacant(slot):
-                raise StepError(
-                    f"{name} would overwrite slot {slot}, which is in use; choose another"
+    def _clear(self) -> None:
+        requests = self._requests
+        self._lifecycle.generation = generation = self._lifecycle.generation + 1
+        self._checkpoints.clear()
+        for ring in requests.ids:
+            if not requests.lengths.upper(ring):
+                requests.provenance[ring] = requests.provenance[ring]._replace(
+                    generation=generation
                 )
-            targets.add(slot)
 
-    def _reserve_checkpoints(self, plan: Plan) -> None:
-        store, lengths = self._checkpoints, self._requests.lengths
-        for number, (_, slot) in plan.checkpoints.items():
-            if slot not in store.named:
-                self._pool.slots.take(int(slot))
-            store.named[int(slot)] = int(plan.rings[number]), self._steps.serial + 1
-        if store.interval:
-            ends = lengths.upper(plan.rings) + plan.widths
-            store.arm(plan.rings, lengths.lower[plan.rings], ends)
+    def _store_present(self, request: Hashable, ring: int, prefix: Prefix) -> None:
+        """Fold the request's present state into a new checkpoint, if a slot can be had."""
+        checkpoints, slot = self._checkpoints, int(self._requests.slots[ring])
+        if (target := checkpoints.take_slot(request, "prefix")) is not None:
+            self._books.states.fold_into(target, slot, ring)
+            checkpoints.store(checkpoints.add_written(target, ring, prefix.length), prefix)
+
+    def _fits(self, match: Checkpoint) -> bool:
+        """Whether there is a page for a copy of the prefix's last one, if that is not full."""
+        pages = self._books.pages
+        copied = pages.num_copied(match.pages, match.position)
+        return not copied or self._books.room.has_pages(
+            lambda: copied + pages.num_unused_among(match.pages)
+        )

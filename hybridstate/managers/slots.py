@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hybridstate.config import MAX_LENGTH, CacheConfig
-from hybridstate.errors import StepError, whole_number
+from hybridstate.errors import ConfigError, StepError, whole_number
 from hybridstate.kernels import layers
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import empty_buffer, resolve_device
@@ -15,7 +15,9 @@ from hybridstate.kernels.compiling import warm_layer
 from hybridstate.kernels.functions import raise_faults
 from hybridstate.kernels.rows import Rows
 from hybridstate.kernels.slots import Batch, SlotBuffers, Tables, Verdicts, check_slot_config
-from hybridstate.managers.lanes import Lane, SlotStep
+from hybridstate.managers.guard import Guard, between_replays, guarded
+from hybridstate.managers.lanes import Lane, SlotStep, SlotStepRecord
+from hybridstate.managers.phases import Phase, moved
 from hybridstate.managers.slot_inputs import (
     by_group,
     check_indices,
@@ -23,9 +25,10 @@ from hybridstate.managers.slot_inputs import (
     checked_verdicts,
     count_rows,
 )
-from hybridstate.managers.step import capturing
+from hybridstate.managers.verdicts import entries_of, require_verdict, verified_sequences
 from hybridstate.memory import BufferSpec, MemoryPlan, plan_slot_memory
 from hybridstate.mixers import MixerWeights
+from hybridstate.pools.staging import capturing
 
 Tensor = torch.Tensor
 
@@ -48,12 +51,13 @@ class SlotCacheManager:
         max_groups: int = 1,
     ) -> None:
         self.config, self.device = config, resolve_device(device)
-        self._buffers = SlotBuffers(
+        #: The tensors of `plan(config, max_groups)`, by name.
+        self.buffers = SlotBuffers(
             config, self.device, backend, self.make_buffer, max_groups, first_slot
         )
-        self.backend = self._buffers.backend
-        self._kernels = self._buffers.kernels
-        self._alarm = self._buffers.alarm.numpy()
+        self.backend, self._guard = self.buffers.backend, Guard(self.buffers)
+        self._kernels = self.buffers.kernels
+        self._alarm = self.buffers.alarm.numpy()
         #: A lane for each open step, then the one for folds. `bind` makes them.
         self._lanes: list[Lane] = []
         self._newest_lane = 0
@@ -67,6 +71,7 @@ class SlotCacheManager:
         """Hook: the tensor for one buffer of the plan, with any contents. Called by `__init__`."""
         return empty_buffer(spec, self.device)
 
+    @between_replays
     def bind(
         self, conv: Iterable[Tensor], ssm: Iterable[Tensor], *, groups: Iterable[int] | None = None
     ) -> None:
@@ -77,23 +82,27 @@ class SlotCacheManager:
         layers, `groups` gives each layer's group. Binding again empties every ring, and graphs
         must then be captured again.
         """
-        self._refuse_capture("bind")
-        buffers, rings = self._buffers, self.config.max_requests
-        buffers.bind(conv, ssm, groups)
+        buffers, rings = self.buffers, self.config.max_requests
+        lanes, self._lanes = self._lanes, []  # An interrupted bind leaves no pools bound.
+        try:
+            buffers.bind(conv, ssm, groups)
+        except ConfigError:
+            self._lanes = lanes
+            raise
         tables = buffers["step_rows"][:, : buffers.num_groups]
         self._lanes = [Lane(fields, 1 + lane * rings) for lane, fields in enumerate(tables)]
 
+    @between_replays
     def warmup(self, *, layers: bool = True) -> None:
         """Compile every kernel now, so that no step has to. It touches no slot and no ring.
 
         `layers=False` leaves out those of `forward`, which take longest. It suits an engine that
         runs its model before it serves, but commits and folds nothing then.
         """
-        self._refuse_capture("warmup")
         self._require_pools()
         if self.backend != "triton":
             return
-        buffers, tables = self._buffers, self._lanes[-1].tables(0, 1)
+        buffers, tables = self.buffers, self._lanes[-1].tables(0, 1)
         padding = torch.full((buffers.num_groups, 1), -1, device=self.device)
         batch = Batch(padding, padding[0], padding[0], 0, None, 0, False, *[None] * 5)
         self._kernels.begin_slots(buffers, tables, batch)
@@ -103,6 +112,7 @@ class SlotCacheManager:
             rows = Rows(tables.fields[0], 1, table.WINDOWS | table.PROMPT, 1)
             warm_layer(buffers.by_layer[0], rows)
 
+    @guarded
     def begin_step(
         self,
         slots: Tensor,
@@ -129,7 +139,7 @@ class SlotCacheManager:
         moment in `checkpoint_slots`. Steps that are open at the same time need different lanes.
         """
         self._require_ready()
-        config, buffers = self.config, self._buffers
+        config, buffers = self.config, self.buffers
         lane = whole_number("lane", lane, 0, config.max_open_steps - 1, StepError)
         width = whole_number("width", width, 0, MAX_LENGTH, StepError)
         count = count_rows(buffers, "slots", slots)
@@ -144,8 +154,6 @@ class SlotCacheManager:
         batch = checked_batch(buffers, batch)
 
         tables = self._lanes[lane].tables(0, count)
-        if count:
-            self._kernels.begin_slots(buffers, tables, batch)
         has_prompts = width > config.max_width
         kinds = table.WINDOWS | table.PROMPT * has_prompts
         has_trees = any(tensor is not None for tensor in trees)
@@ -160,9 +168,14 @@ class SlotCacheManager:
             )
             for fields in tables.fields
         ]
+        # The lane's last step counts as replaced before its table is overwritten.
+        step = SlotStepRecord(self._lanes[lane], rows, capturing(self.device))
         self._newest_lane = lane
-        return SlotStep(self._lanes[lane], rows, capturing(buffers))
+        if count:
+            self._kernels.begin_slots(buffers, tables, batch)
+        return step
 
+    @guarded
     def forward(
         self,
         step: SlotStep,
@@ -175,16 +188,24 @@ class SlotCacheManager:
         out: Tensor | None = None,
     ) -> Tensor:
         """The layer's convolution and recurrence: `[tokens, value_heads, value_dim]`."""
-        self._require_own(step)
-        buffers, index = self._buffers, self._buffers.index_of(layer)
-        step._require_may_run(layer)
-        rows = step._rows[buffers.groups[index]]
-        result = layers.forward(buffers.by_layer[index], layer, rows, weights, x, a, b, out)
-        step._lane.is_captured |= capturing(buffers)
-        if step._note_run(layer, len(buffers.by_layer)) and rows.checkpoints and rows.num_tokens:
-            self._kernels.write_slots(buffers, step._lane.tables(0, len(rows.table)), table.EXTEND)
+        step, buffers = self._own(step), self.buffers
+        index = buffers.index_of(layer)
+        step.require_may_run(layer)
+        rows = step.rows_by_group[buffers.groups[index]]
+        try:
+            result = layers.forward(buffers.by_layer[index], layer, rows, weights, x, a, b, out)
+            step.lane.is_captured = step.lane.is_captured or capturing(self.device)
+            if step.note_run(layer, len(buffers.by_layer)) and rows.checkpoints and rows.num_tokens:
+                tables = step.lane.tables(0, len(rows.table))
+                self._kernels.write_slots(buffers, tables, table.EXTEND)
+        except self._guard.refusals:
+            raise
+        except BaseException:  # The layer may have taken in some of its tokens.
+            step.phase = moved(step.phase, Phase.ABORTED)
+            raise
         return result
 
+    @guarded
     def promote(
         self,
         step: SlotStep | None,
@@ -202,24 +223,23 @@ class SlotCacheManager:
         or slot has since been used for something else is skipped.
         """
         self._require_ready()
-        if num_accepted is None and leaves is None:
-            raise StepError("give num_accepted or leaves, with an entry for each row")
+        step = None if step is None else self._own(step)
+        has_trees = step is not None and step.rows_by_group[0].trees
+        require_verdict({"num_accepted": num_accepted, "leaves": leaves}, has_trees=has_trees)
         name, entries = ("num_accepted", num_accepted) if leaves is None else ("leaves", leaves)
-        count = count_rows(self._buffers, name, entries)
+        count = count_rows(self.buffers, name, entries)
         verdicts = Verdicts(num_accepted, leaves, None, checkpoint_slots, checkpoint_nodes)
-        verdicts = checked_verdicts(self._buffers, verdicts, count)
+        verdicts = checked_verdicts(self.buffers, verdicts, count)
         if step is None:
             return self._promote_lane(self._lanes[0], 0, count, verdicts)
-        self._require_own(step)
-        rows = step._rows[0]
+        rows = step.rows_by_group[0]
         if count > len(rows.table):
             raise StepError(f"{name} has {count} entries, but the step has {len(rows.table)} rows")
-        if rows.trees and leaves is None:
-            raise StepError("a count does not say which branch of a tree was accepted; pass leaves")
-        if count and not step._is_replaced:
-            step._require_has_run(tuple(self.config.layers))
-            self._commit(step._lane.tables(0, count), verdicts, rows.trees, rows.checkpoints)
+        if count and not step.is_replaced:
+            step.require_has_run(self.config.layers)
+            self._commit(step.lane.tables(0, count), verdicts, rows.trees, rows.checkpoints)
 
+    @guarded
     def update_mamba_states(
         self,
         attn_metadata: Any,
@@ -233,27 +253,14 @@ class SlotCacheManager:
         contexts. Indices are checked against the rows' slots in the first group.
         """
         self._require_ready()
-        total, contexts = (
-            getattr(attn_metadata, name, None) for name in ("num_seqs", "num_contexts")
-        )
-        most = self.config.max_requests
-        total = whole_number("attn_metadata.num_seqs", total, 0, most, StepError)
-        contexts = whole_number("attn_metadata.num_contexts", contexts, 0, total, StepError)
-        given: dict[str, Tensor | None] = {}
-        for name, values, start in (
-            ("num_accepted_tokens", num_accepted_tokens, contexts),
-            ("accepted_leaf_positions", accepted_leaf_positions, 0),
-            ("state_indices", state_indices, contexts),
-        ):
-            given[name] = values
-            if isinstance(values, Tensor) and values.ndim:
-                given[name] = values[start : start + total - contexts]
-        if num_accepted_tokens is None and accepted_leaf_positions is None:
-            raise StepError("give num_accepted_tokens or accepted_leaf_positions")
-        check_indices(self._buffers, (total - contexts,), **given)
+        sequences = verified_sequences(attn_metadata, self.config.max_requests)
+        given = entries_of(sequences, num_accepted_tokens, accepted_leaf_positions, state_indices)
+        require_verdict(given)
+        check_indices(self.buffers, (len(sequences),), **given)
         lane = self._lanes[self._newest_lane]
-        self._promote_lane(lane, contexts, total, Verdicts(*given.values()))
+        self._promote_lane(lane, sequences.start, sequences.stop, Verdicts(*given.values()))
 
+    @guarded
     def fold(
         self, slots: Tensor, *, into: Tensor | None = None, mask: Tensor | None = None
     ) -> None:
@@ -263,7 +270,7 @@ class SlotCacheManager:
         row's `into` may be another row's slot.
         """
         self._require_ready()
-        buffers, count = self._buffers, count_rows(self._buffers, "slots", slots)
+        buffers, count = self.buffers, count_rows(self.buffers, "slots", slots)
         sources = by_group(buffers, "slots", slots, count)
         targets = sources if into is None else by_group(buffers, "into", into, count)
         if mask is not None:
@@ -273,16 +280,16 @@ class SlotCacheManager:
             self._kernels.look_at_slots(buffers, tables, sources, targets, mask)
             self._kernels.write_slots(buffers, tables, table.FLUSH | table.COPY)
 
+    @between_replays
     def check(self, *, wait: bool = True) -> None:
         """Raise `StepError` for any misuse that only the device could see.
 
         With `wait=False` it costs next to nothing, and covers the steps that have finished. Call
         it so once a step's tokens have reached the host, before you hand them on.
         """
-        self._refuse_capture("check")
         if wait or self._alarm[0]:
             try:
-                raise_faults(self._buffers, lambda ring, _: f"ring {ring}", "a row without a ring")
+                raise_faults(self.buffers, lambda ring, _: f"ring {ring}", "a row without a ring")
             finally:
                 self._alarm[0] = 0
 
@@ -293,7 +300,7 @@ class SlotCacheManager:
             self._commit(lane.tables(start, stop), verdicts, lane.had_trees, lane.had_checkpoints)
 
     def _commit(self, tables: Tables, verdicts: Verdicts, trees: bool, checkpoints: bool) -> None:
-        buffers = self._buffers
+        buffers = self.buffers
         self._kernels.accept_slots(buffers, tables, verdicts)
         if trees:
             self._kernels.gather_paths(
@@ -309,13 +316,10 @@ class SlotCacheManager:
     def _require_ready(self) -> None:
         """Raise if there are no pools, or if an earlier step has reported a fault."""
         self._require_pools()
-        if self._alarm[0] and not capturing(self._buffers):
+        if self._alarm[0] and not capturing(self.device):
             self.check()
 
-    def _require_own(self, step: SlotStep) -> None:
-        if not isinstance(step, SlotStep) or step._lane not in self._lanes:
+    def _own(self, step: SlotStep) -> SlotStepRecord:
+        if not isinstance(step, SlotStepRecord) or step.lane not in self._lanes:
             raise StepError("step must come from this manager's begin_step, since its last bind")
-
-    def _refuse_capture(self, call: str) -> None:
-        if capturing(self._buffers):
-            raise StepError(f"{call} cannot be captured in a graph; call it between replays")
+        return step

@@ -1,21 +1,21 @@
-"""The order of a step's calls: begin, each layer, then promote or abort."""
+"""A cache's open steps: their tables, their beginning and end, and what the device reports."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from hybridstate.errors import CapacityError, StepError
+from hybridstate.errors import CapacityError, StepError, whole_number
 from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.functions import raise_faults
-from hybridstate.managers.requests import BROKEN, READY, UNFINISHED, UNPROMOTED, Requests
-from hybridstate.managers.rows import Plan, Planner, stage_rows
-from hybridstate.managers.step import CONVOLVE, RECUR, STAGE_NAMES, Frame, Step, capturing
-from hybridstate.memory import REPORT_LAG
+from hybridstate.managers.guard import Guard
+from hybridstate.managers.packing import PackedRows, Packer
+from hybridstate.managers.phases import CLOSED, STATUSES, Phase, closed_error, moved
+from hybridstate.managers.requests import Requests, Status
+from hybridstate.managers.step import Frame, FrameRecord, Step, StepRecord
+from hybridstate.memory import REPORT_LAG, staging_buffers
 from hybridstate.pools.free_list import FreeList
-from hybridstate.pools.staging import Staging, upload
-
-DROPPED = "was dropped, since all its requests were freed"
+from hybridstate.pools.staging import Staging, capturing, upload
 
 
 class Report(NamedTuple):
@@ -24,213 +24,255 @@ class Report(NamedTuple):
     serial: int
     rings: np.ndarray
     offered: np.ndarray
-    last_row: int
+    #: The row after the step's own, where the device says whether it has seen any fault.
+    fault_row: int
 
 
 class Steps:
-    """A cache's open steps. `stages` maps each layer to the stages that a step must run."""
+    """`stages` maps each layer to the stages that a step must run there.
 
-    def __init__(self, buffers: Buffers, requests: Requests, stages: dict[int, int]) -> None:
+    A step without a frame borrows a *lane*, which is one of `max_open_steps` tables.
+    """
+
+    def __init__(
+        self, buffers: Buffers, guard: Guard, requests: Requests, stages: dict[int, int]
+    ) -> None:
         config = buffers.config
-        self.buffers, self.requests, self.stages = buffers, requests, stages
-        self.planner = Planner(config, requests.rings)
-        self.serial = 0
-        self.newest: Step | None = None
-        #: Steps whose table the device may still act on: unfinished ones, and each frame's.
-        self._open: dict[int, Step] = {}
+        self._buffers, self._guard, self._requests, self.stages = buffers, guard, requests, stages
+        self.packer = Packer(config, requests)
+        #: By serial number, the steps that the device may still act on: unfinished or in a frame.
+        self._open: dict[int, StepRecord] = {}
+        #: How the newest step ended, once it is no longer among those.
+        self._newest_end: tuple[Phase, PackedRows] | None = None
+        self._tables = buffers["step_rows"].unbind()
         self._lanes = FreeList(config.max_open_steps)
         #: The serial number of the last step that each lane's table was filled for.
         self._filled_for = [0] * config.max_open_steps
-        self._tables = buffers["step_rows"].unbind()
         self._frame_rows_used = 0
-        self._first_layer = min(stages, default=None)
-        shape = (config.max_requests + 1, self._tables[0].shape[1])
-        self._staging = Staging(REPORT_LAG, shape, buffers.device)
+        self._staging = Staging(staging_buffers(config)["step_staging"], buffers.device)
         self._reports: list[Report | None] = [None] * REPORT_LAG
         self._checked_at = 0
 
     def frame(self, num_rows: int, width: int, trees: bool, checkpoints: bool) -> Frame:
-        rows = self.buffers["frame_rows"][self._frame_rows_used :][:num_rows]
+        config, all_rows = self._buffers.config, self._buffers["frame_rows"]
+        num_rows = whole_number("num_rows", num_rows, 1, config.max_requests, CapacityError)
+        width = whole_number("width", width, 1, config.max_width, CapacityError)
+        if num_rows * width > config.max_step_tokens:
+            raise CapacityError(
+                f"the frame has {num_rows * width:,} tokens and max_step_tokens is "
+                f"{config.max_step_tokens:,}; make it smaller, or raise max_step_tokens"
+            )
+        rows = all_rows[self._frame_rows_used :][:num_rows]
         if len(rows) < num_rows:
             raise CapacityError(
-                f"this cache's frames may have {len(self.buffers['frame_rows']):,} rows in all and "
+                f"this cache's frames may have {len(all_rows):,} rows in all and "
                 f"have {self._frame_rows_used:,}; reuse a frame instead of making one per step"
             )
-        self._frame_rows_used += num_rows
         rows[:, table.KIND] = table.PADDING
-        frame = Frame(self, rows, width, trees, checkpoints)
-        frame.step._fill(0, self.planner.empty, frame._launch, None)
-        frame.step._ended = "has not begun; call begin_step([], frame=frame) first"
+        checkpoints = checkpoints or config.checkpoint_interval is not None
+        launch = Rows(rows, num_rows * width, table.WINDOWS, 0, trees, checkpoints)
+        frame = FrameRecord(self._buffers, self._guard, launch, width)
+        frame.step.fill(0, self.packer.pack(()), launch, None)
+        self._frame_rows_used += num_rows
         return frame
 
-    def admit(self, plan: Plan, frame: Frame | None) -> None:
-        """Raise unless `begin` can take this step."""
-        if capturing(self.buffers):
+    def own(self, step: Step) -> StepRecord:
+        if not isinstance(step, StepRecord) or step.guard is not self._guard:
+            raise StepError("step must come from this cache's begin_step")
+        return step
+
+    def newest(self) -> StepRecord | None:
+        """The step that began last, or None if it has finished without needing a promote."""
+        if step := self._open.get(self._requests.lengths.serial):
+            return step
+        if self._newest_end is None:
+            raise StepError("there is no step to promote; call begin_step first")
+        phase, packed = self._newest_end
+        if phase in (Phase.PROMOTED, Phase.ABORTED):
+            raise closed_error(phase, packed.names())
+        return None
+
+    def admit(self, packed: PackedRows, frame: Frame | None) -> FrameRecord | None:
+        """Raise unless `begin` can take these rows."""
+        if capturing(self._buffers.device):
             raise StepError(
                 "begin_step cannot be captured; call begin_step([], frame=frame) before the "
                 "capture, and begin_step(rows, frame=frame) before each replay"
             )
         self._read_report()
-        self.requests.require_ready(plan.rings)
+        self._requests.require_ready(packed.rings)
+        if packed.starts:
+            self._require_starts(packed)
         if frame is None:
-            return self._make_room()
-        if not isinstance(frame, Frame) or frame.step._steps() is not self:
+            if not self._lanes:
+                self._find_abandoned()
+            return None
+        if not isinstance(frame, FrameRecord) or frame.step.guard is not self._guard:
             raise StepError("frame must come from this cache's frame()")
-        frame._check_fits(plan)
+        frame.require_fit(packed)
         last = frame.step
-        if last._serial in self._open and not last._ended:
-            rings = last._plan.rings
-            self.requests.require_ready(rings[self._own(last)])
+        if last.phase not in CLOSED and any(STATUSES[last.phase]):
+            self._requests.require_ready(last.packed.rings[self._current_rows(last)])
+        return frame
 
-    def begin(self, plan: Plan, frame: Frame | None) -> Step:
-        buffers, requests, config = self.buffers, self.requests, self.buffers.config
-        count = len(plan.rows) if frame is None else frame.num_rows
-        staged, fields = self._staging.acquire()
-        stage_rows(plan, requests.slots[plan.rings], fields[:count], frame.width if frame else 0)
+    def begin(self, packed: PackedRows, frame: FrameRecord | None) -> StepRecord:
+        buffers, requests, sizes = self._buffers, self._requests, packed.sizes
+        serial = requests.lengths.serial + 1
         if frame is None:
-            step, lane = Step(self, None), self._lanes.take()
-            self._filled_for[lane] = self.serial + 1
-            marked = bool(plan.checkpoints) or config.checkpoint_interval is not None
-            rows = self._tables[lane][:count]
-            launch = Rows(
-                rows, plan.num_tokens, plan.kinds, plan.num_prompts, bool(plan.trees), marked
-            )
+            if not self._lanes:
+                self.move(self._find_abandoned(), Phase.DROPPED)
+            step, count = StepRecord(buffers, self._guard, None), len(packed.rows)
+            lane = self._lanes.pop()
+            self._filled_for[lane] = serial
+            marked = bool(packed.checkpoints) or buffers.config.checkpoint_interval is not None
+            rows, trees = self._tables[lane][:count], bool(packed.trees)
+            launch = Rows(rows, sizes.num_tokens, sizes.kinds, sizes.num_prompts, trees, marked)
         else:
-            step, lane, launch = frame.step, None, frame._launch
-            self._open.pop(step._serial, None)
-        buffers.kernels.begin(buffers, staged[: count + 1], launch, bool(frame and self.stages))
-        self.serial += 1
-        offered = requests.lengths.offer(plan.rings, plan.widths, plan.finals)
-        self._reports[self._staging.turn] = Report(self.serial, plan.rings, offered, count)
-        self._staging.release()
-        step._fill(self.serial, plan, launch, lane)
-        requests.step[plan.rings] = self.serial
-        self.newest = self._open[self.serial] = step
-        self._update(step)
+            step, count, lane, launch = frame.step, frame.num_rows, None, frame.launch
+        staged, fields = self._staging.acquire()
+        packed.stage(requests.slots[packed.rings], fields[:count], frame.width if frame else 0)
+        try:
+            if frame is not None:
+                self._open.pop(step.serial, None)
+            offered = requests.lengths.offer(packed.rings, sizes.widths, sizes.widest, sizes.finals)
+            step.fill(serial, packed, launch, lane)
+            buffers.kernels.begin(buffers, staged[: count + 1], launch, bool(frame and self.stages))
+            self._reports[self._staging.turn] = Report(serial, packed.rings, offered, count)
+            self._staging.release()
+            requests.last_step[packed.rings] = serial
+            self._open[serial] = step
+            self.move(step, self._first_phase(frame))
+        except BaseException:
+            self._lose(step, launch, packed.rings)
+            raise
         return step
 
-    def recording(self, step: Step) -> bool:
-        """Whether a graph is being captured, which only a frame without rows may be part of."""
-        if not capturing(self.buffers):
-            return False
-        if step._frame is None or step.rows:
-            raise StepError(
-                "capture with a frame and no rows, begin_step([], frame=cache.frame(...)); "
-                "otherwise every replay would repeat these requests' tokens"
-            )
-        return True
+    def move(self, step: StepRecord, to: Phase) -> None:
+        """Change a step's phase, and with it the status of its requests and the use of its lane."""
+        sizes, status = step.sizes, self._requests.status
+        (was_verify, was_extend), (of_verify, of_extend) = STATUSES[step.phase], STATUSES[to]
+        step.phase = moved(step.phase, to)
+        if sizes.num_waiting and of_verify != was_verify:
+            status[step.packed.rings[self._current_rows(step, waiting=True)]] = of_verify
+        if sizes.finals is not None and of_extend != was_extend:
+            status[step.packed.rings[self._current_rows(step, waiting=False)]] = of_extend
+        if step.lane is not None and self._is_finished(step):
+            self._lanes.append(step.lane)
+            self._close(step)
 
-    def require_own(self, step: Step) -> None:
-        if not isinstance(step, Step) or step._steps() is not self:
-            raise StepError("step must come from this cache's begin_step")
-
-    def require_open(self, step: Step) -> None:
-        self.require_own(step)
-        if step._ended:
-            whose = f" of {step._names(step._plan.widths > 0)}" if step.rows else ""
-            raise StepError(f"the step{whose} {step._ended}")
-
-    def require_table(self, step: Step) -> None:
-        """A step that needs no promote is never ended, but gives its table up once it has run."""
-        self.require_open(step)
-        if step._frame is None and step._serial not in self._filled_for:
+    def require_table(self, step: StepRecord) -> None:
+        """A step that needs no promote stays open, but gives its table up once it has run."""
+        step.require_open()
+        if step.frame is None and step.serial not in self._filled_for:
             raise StepError("the step is over; ask for its positions before the next step begins")
 
-    def enter(self, step: Step, layer: int, stages: int) -> Rows:
-        """The rows with which to run these stages of a layer, if they may run now."""
-        self.require_open(step)
-        recording, ran, launch = self.recording(step), step._ran.get(layer, 0), step._launch
-        if stages == RECUR and not ran & CONVOLVE:
-            raise StepError(
-                f"layer {layer} has not convolved this step; call convolve before recur"
-            )
-        if layer in step._borrowed and stages & (CONVOLVE | RECUR):
-            launch = launch._replace(kinds=launch.kinds & ~(table.EXTEND | table.PROMPT))
-        elif ran & stages and len(step.rows) > step._num_waiting:
-            raise StepError(
-                f"layer {layer} has already taken in the final tokens of "
-                f"{step._names(~step._plan.waits)}; only a step of Verify rows may rerun a layer"
-            )
-        if step._frame is not None:
-            # The first stage of the first layer tells the device that the frame is being run.
-            first = self.stages[layer] & -self.stages[layer] if layer == self._first_layer else 0
-            if stages & first if recording else not step._started:
-                self.buffers.kernels.start_run(self.buffers, launch)
-                step._started = not recording
-        return launch
+    def abort(self, step: StepRecord) -> None:
+        """The Verify rows keep nothing, and the requests of the Extend rows are lost."""
+        packed, sizes, frame = step.packed, step.sizes, step.frame
+        rings = packed.rings[self._current_rows(step)]
+        try:
+            if not (frame is not None and frame.promotes):
+                waiting = self._current_rows(step, waiting=True)
+                self._requests.lengths.decide(packed.rings[waiting], sizes.widths[waiting], 0)
+            if frame is not None:
+                step.launch.table[:, table.KIND] = table.PADDING
+                self._buffers["owed"].index_fill_(0, upload(rings, self._buffers.device), 0)
+            self.move(step, Phase.ABORTED)
+        except BaseException:
+            self._lose(step, step.launch, rings)
+            raise
 
-    def leave(self, step: Step, layer: int, stages: int) -> None:
-        """Record that these stages have run."""
-        was_complete, was_first = step._ran == self.stages, not step._ran
-        stale = RECUR if stages == CONVOLVE else 0
-        step._ran[layer] = step._ran.get(layer, 0) & ~stale | stages
-        step._started, complete = True, step._ran == self.stages
-        self.use_shapes(step)
-        done = complete and not was_complete
-        if step._frame is not None and capturing(self.buffers):
-            captured = step._frame._captured
-            captured[layer] = captured.get(layer, 0) | stages
-            done = stages & self._last_stage(layer) != 0
-        launch, config = step._launch, self.buffers.config
-        if done and launch.checkpoints and launch.kinds & table.EXTEND and config.mixer:
-            self.buffers.kernels.checkpoint(self.buffers, launch._replace(kinds=table.EXTEND))
-        if complete or was_first:
-            self._update(step)
-
-    def use_shapes(self, step: Step) -> None:
-        """Note that it is too late for `set_parents`. A run without rows is only a warm-up."""
-        step._shapes_used |= bool(step.rows) or capturing(self.buffers)
-
-    def _last_stage(self, layer: int) -> int:
-        return RECUR if layer == max(self.buffers.config.layers, default=None) else 0
-
-    def require_layers(self, step: Step) -> None:
-        frame = step._frame
-        ran = frame._captured if frame is not None and capturing(self.buffers) else step._ran
-        if ran == self.stages or (ran is step._ran and self._has_run(step)):
-            return
-        layer = next(layer for layer, due in self.stages.items() if ran.get(layer) != due)
-        left = self.stages[layer] & ~ran.get(layer, 0)
-        names = " and ".join(name for stage, name in STAGE_NAMES.items() if left & stage)
-        whose = f" of {step._names(step._live)}" if step._live.any() else ""
-        raise StepError(
-            f"the step{whose} cannot be promoted: layer {layer} has not run {names}; "
-            "run every layer, or abort the step"
-        )
-
-    def end(self, step: Step, how: str) -> None:
-        step._ended = how
-        self._update(step)
-
-    def abort(self, step: Step) -> None:
-        plan, requests = step._plan, self.requests
-        own = self._own(step)
-        if not (step._frame is not None and step._frame._captured_promote):
-            waiting = own & plan.waits
-            requests.lengths.decide(plan.rings[waiting], plan.widths[waiting], 0)
-        if step._frame is not None:
-            step._launch.table[:, table.KIND] = table.PADDING
-            self.buffers["owed"].index_fill_(0, upload(plan.rings[own], self.buffers.device), 0)
-        self.end(step, "was aborted; begin a new one")
-        requests.status[plan.rings[own & ~plan.waits]] = BROKEN
+    def fail(self, step: StepRecord) -> None:
+        """End a step after an exception that may have left its requests' states half changed."""
+        if step.rows:
+            self._lose(step, step.launch, step.packed.rings[self._current_rows(step)])
 
     def release(self, ring: int) -> None:
         """Take a request that is freed or rewritten out of any step that could still touch it."""
-        if (step := self._open.get(int(self.requests.step[ring]))) is not None:
-            step._drop(ring)
-        self.requests.step[ring], self.requests.status[ring] = 0, READY
+        if step := self._open.get(int(self._requests.last_step[ring])):
+            step.drop(ring)
+        self._requests.last_step[ring] = 0
 
     def check(self) -> None:
-        self._checked_at = self.serial
-        raise_faults(self.buffers, self._blame)
+        self._checked_at = self._requests.lengths.serial
+        raise_faults(self._buffers, self._blame)
 
-    def _blame(self, ring: int, fault: int) -> str:
-        if ring not in self.requests.ids:
-            return "a request that has since been freed"
-        if fault & table.NOT_RUN:  # any final tokens of that step are missing from its state
-            self.release(ring)
-            self.requests.status[ring] = BROKEN
-        return f"request {self.requests.ids[ring]!r}"
+    def rebuild(self) -> None:
+        """Drop the rows of requests that are gone or lost, and take back finished steps' lanes."""
+        requests = self._requests
+        for ring in np.flatnonzero(requests.last_step).tolist():
+            if ring not in requests.ids or requests.status[ring] == Status.LOST:
+                self.release(ring)
+        for step in list(self._open.values()):
+            if step.frame is None and self._is_finished(step):
+                self._close(step)
+        self._lanes = FreeList(len(self._filled_for), {step.lane for step in self._open.values()})
+
+    def _first_phase(self, frame: FrameRecord | None) -> Phase:
+        if frame is not None and frame.captured == self.stages:
+            return Phase.REPLAYED_AND_PROMOTED if frame.promotes else Phase.REPLAYED
+        return Phase.BEGUN if self.stages else Phase.RAN
+
+    def _close(self, step: StepRecord) -> None:
+        if self._is_newest(step):
+            self._newest_end = step.phase, step.packed
+        step.lane = None
+        del self._open[step.serial]
+
+    def _is_newest(self, step: StepRecord) -> bool:
+        return step.serial == self._requests.lengths.serial
+
+    @staticmethod
+    def _is_finished(step: StepRecord) -> bool:
+        return step.phase in CLOSED or (not step.sizes.num_waiting and step.phase is Phase.RAN)
+
+    def _current_rows(self, step: StepRecord, waiting: bool | None = None) -> np.ndarray | slice:
+        """An index of the rows whose request is still held, and has entered no later step.
+
+        `waiting` narrows it to the Verify rows, or to the Extend rows.
+        """
+        sizes = step.sizes
+        is_every_row = waiting is None or sizes.num_waiting == len(step.rows) * waiting
+        if self._is_newest(step) and step.serial in self._open and not step.dropped:
+            return slice(None) if is_every_row else sizes.waits == waiting
+        current = self._requests.last_step[step.packed.rings] == step.serial
+        return current if is_every_row else current & (sizes.waits == waiting)
+
+    def _lose(self, step: StepRecord, launch: Rows, rings: np.ndarray) -> None:
+        """Whatever phase the step was in or between, it is over, and these requests are lost."""
+        self._requests.status[rings] = Status.LOST
+        step.phase = Phase.ABORTED
+        if step.frame is not None:
+            launch.table[:, table.KIND] = table.PADDING
+
+    def _require_starts(self, packed: PackedRows) -> None:
+        requests, starts = self._requests, list(packed.starts.values())
+        rings = packed.rings[list(packed.starts)]
+        lower = requests.lengths.lower[rings]
+        is_known = not np.count_nonzero(lower != requests.lengths.upper(rings))
+        lengths = (lower if is_known else requests.settle()[rings]).tolist()
+        if set(map(type, starts)) == {int} and starts == lengths:
+            return
+        for ring, start, length in zip(rings.tolist(), starts, lengths, strict=True):
+            name = f"request {requests.ids[ring]!r}"
+            if whole_number(f"the start of {name}", start, 0, 2**62, StepError) != length:
+                raise StepError(
+                    f"the row of {name} starts at {start:,}, but its state holds {length:,} "
+                    "tokens, and cannot skip or repeat any; start the row at its length, or "
+                    "allocate the request from a state that has the length you need"
+                )
+
+    def _find_abandoned(self) -> StepRecord:
+        """An open step whose requests have all been freed, so that its lane can be reused."""
+        unfinished = [step for step in self._open.values() if step.frame is None]
+        for step in unfinished:
+            if not step.has_live_rows:
+                return step
+        raise CapacityError(
+            f"{len(unfinished)} steps are unfinished, the oldest with "
+            f"{unfinished[0].packed.names(unfinished[0].live)}; run and promote them, abort them, "
+            "or raise max_open_steps"
+        )
 
     def _read_report(self) -> None:
         """Read what the device wrote back at the `begin` whose staging is next to be reused."""
@@ -238,45 +280,14 @@ class Steps:
         if report is not None:
             self._reports[self._staging.turn] = None
             starts = fields[: len(report.rings), table.POSITION].astype(np.int64)
-            self.requests.lengths.learn(report.rings, report.offered, starts, report.serial)
-            if fields[report.last_row, 0] and report.serial > self._checked_at:
+            self._requests.lengths.learn(report.rings, report.offered, starts, report.serial)
+            if fields[report.fault_row, 0] and report.serial > self._checked_at:
                 self.check()
 
-    def _make_room(self) -> None:
-        if self._lanes:
-            return
-        unfinished = [step for step in self._open.values() if step._frame is None]
-        for step in unfinished:
-            if not step._live.any():
-                return self.end(step, DROPPED)
-        raise CapacityError(
-            f"{len(unfinished)} steps are unfinished, the oldest with "
-            f"{unfinished[0]._names(unfinished[0]._live)}; run and promote them, abort them, or "
-            "raise max_open_steps"
-        )
-
-    def _own(self, step: Step) -> np.ndarray:
-        """The rows whose request is still held, and has entered no later step."""
-        if step._serial == self.serial and step._serial in self._open:
-            return step._live
-        return self.requests.step[step._plan.rings] == step._serial
-
-    def _has_run(self, step: Step) -> bool:
-        """A captured frame's layers count as run: the device checks that the replay comes."""
-        replays = step._frame is not None and not step._ran and step._frame._captured == self.stages
-        return replays or step._ran == self.stages
-
-    def _update(self, step: Step) -> None:
-        """Set the status of the step's requests, and give its table back once it is over."""
-        plan, frame, requests = step._plan, step._frame, self.requests
-        has_run = bool(step._ended) or self._has_run(step)
-        promotes_itself = frame is not None and frame._captured_promote and not step._ran
-        promoted = bool(step._ended) or (has_run and promotes_itself)
-        own = self._own(step)
-        requests.status[plan.rings[own]] = READY if promoted else UNPROMOTED
-        if not promoted and step._num_waiting < len(plan.rows):
-            requests.status[plan.rings[own & ~plan.waits]] = READY if has_run else UNFINISHED
-        if step._lane is not None and has_run and (promoted or not step._num_waiting):
-            self._lanes.give(step._lane)
-            step._lane = None
-            del self._open[step._serial]
+    def _blame(self, ring: int, fault: int) -> str:
+        if ring not in self._requests.ids:
+            return "a request that has since been freed"
+        if fault & table.NOT_RUN:  # Any final tokens of that step are missing from its state.
+            self._requests.status[ring] = Status.LOST
+            self.release(ring)
+        return f"request {self._requests.ids[ring]!r}"

@@ -1,3 +1,3 @@
-"""Tensors and their slots. The managers own them; nothing here is public."""
+"""Who holds which slot, page and checkpoint. The managers own these pools."""
 
 __all__: list[str] = []

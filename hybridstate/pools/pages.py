@@ -1,13 +1,15 @@
 """Pages of keys and values, and which requests and stored prefixes hold each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
 import torch
 
+from hybridstate.config import MAX_LENGTH
 from hybridstate.kernels import Buffers
 from hybridstate.memory import pages_per_request
+from hybridstate.pools.free_list import FreeList
 from hybridstate.pools.staging import scatter
 from hybridstate.state import RequestState
 
@@ -16,7 +18,7 @@ Counts = TypeVar("Counts", int, np.ndarray)
 
 
 class PagePool:
-    """Unless `paged`, tokens need no pages, so that every method does nothing.
+    """A cache that is not `paged` has a pool too, in which any number of tokens needs no page.
 
     Requests share only pages that are full. The one exception is read-only: a stored prefix may end
     inside a page that its first owner goes on filling.
@@ -24,27 +26,28 @@ class PagePool:
 
     def __init__(self, buffers: Buffers, paged: bool) -> None:
         config = buffers.config
-        self.buffers, self.page_size = buffers, config.page_size
+        self.buffers, self.paged, self.page_size = buffers, paged, config.page_size
+        #: The most tokens that one request may have.
+        self.max_length = config.max_length if paged else MAX_LENGTH
         #: The buffers in use, named like the fields of a `RequestState`.
         self.names = ("keys", "values") if paged else ()
         #: The number of pages of each ring.
         self.held = np.zeros(config.max_requests, np.int64)
         count, columns = (config.num_pages, pages_per_request(config)) if paged else (0, 0)
         self._table = np.zeros((config.max_requests, columns), np.int32)
-        self._free = list(reversed(range(count)))
+        self._free = FreeList(count)
+        # A page's users are requests and the prefixes that they started from. Its keepers are all
+        # stored prefixes, so a page that has keepers and no users can be had by evicting.
         self._users, self._keepers = np.zeros((2, count), np.int32)
+        #: Empty pages, and those that only evictable prefixes keep.
+        self.num_unused = count
 
     @property
     def num_empty(self) -> int:
         return len(self._free)
 
-    @property
-    def num_unused(self) -> int:
-        """Empty pages, and those that only evictable prefixes keep."""
-        return len(self._users) - int(np.count_nonzero(self._users))
-
     def pages_for(self, tokens: Counts) -> Counts:
-        return -(-tokens // self.page_size) if self.names else 0 * tokens
+        return -(-tokens // self.page_size) if self.paged else 0 * tokens
 
     def of(self, ring: int) -> np.ndarray:
         return self._table[ring, : self.held[ring]].copy()
@@ -53,15 +56,19 @@ class PagePool:
         """Pages that become unused if this ring gives them up."""
         return int(np.count_nonzero(self._users[self.of(ring)] == 1))
 
-    def any_unused(self, pages: np.ndarray) -> bool:
-        return not self._users[pages].all()
+    def num_unused_among(self, pages: np.ndarray) -> int:
+        return len(pages) - int(np.count_nonzero(self._users[pages]))
 
     def is_shared(self, page: int) -> bool:
         return bool(self._users[page] + self._keepers[page] > 1)
 
     def hold(self, pages: np.ndarray, change: int, *, evictable: bool = False) -> None:
         """Add (1) or remove (-1) a holder of each of these distinct pages."""
+        if not len(pages):
+            return
+        unused_before = self.num_unused_among(pages)
         (self._keepers if evictable else self._users)[pages] += change
+        self.num_unused += self.num_unused_among(pages) - unused_before
         if change < 0:
             self._free += pages[self._users[pages] + self._keepers[pages] == 0][::-1].tolist()
 
@@ -70,6 +77,8 @@ class PagePool:
         if len(rings) and (count := int(more.sum())):
             held, pages = self.held[rings], np.array(self._free[: -count - 1 : -1])
             del self._free[-count:]
+            self._users[pages] = 1
+            self.num_unused -= count
             self._assign(*_spans(rings, held, held + more), pages)
             self.held[rings] = held + more
 
@@ -79,7 +88,7 @@ class PagePool:
         self.held[rings] = np.minimum(self.held[rings], counts)
 
     def resize(self, ring: int, tokens: int) -> None:
-        if self.names:
+        if self.paged:
             rings, counts = np.array([ring]), np.array([self.pages_for(tokens)])
             self.shrink(rings, counts)
             self.grow(rings, counts - self.held[rings])
@@ -93,6 +102,7 @@ class PagePool:
         if not len(pages):
             return
         shared = pages[: tokens // self.page_size]
+        self.hold(shared, 1)
         self._assign(np.full(len(shared), ring), np.arange(len(shared)), shared)
         self.held[ring] = len(shared)
         self.append_copies(ring, pages[len(shared) :])
@@ -111,7 +121,7 @@ class PagePool:
         return pages.long(), index % self.page_size
 
     def read(self, ring: int, tokens: int) -> dict[str, Tensor]:
-        if not self.names:
+        if not self.paged:
             return {}
         pages, places = self._places(ring, tokens)
         return {name: self.buffers[name][:, pages, places] for name in self.names}
@@ -134,9 +144,20 @@ class PagePool:
                 layers = slice(first, first + count)
                 yield self.buffers[name], (layers, *places), whole[layers]
 
+    def rebuild(self, rings: list[int], prefixes: Iterable[tuple[np.ndarray, int]]) -> None:
+        """Count the holders anew, from the live rings and each prefix's pages and users."""
+        self.held[np.setdiff1d(np.arange(len(self.held)), rings)] = 0
+        self._users[:] = self._keepers[:] = 0
+        for ring in rings:
+            self._users[self.of(ring)] += 1
+        for pages, num_users in prefixes:
+            self._keepers[pages] += 1
+            self._users[pages] += num_users
+        self._free[:] = np.flatnonzero(self._users + self._keepers == 0)[::-1].tolist()
+        self.num_unused = len(self._users) - int(np.count_nonzero(self._users))
+
     def _assign(self, rings: np.ndarray, columns: np.ndarray, pages: np.ndarray) -> None:
         self._table[rings, columns] = pages
-        self._users[pages] += 1
         scatter(self.buffers["page_table"], rings * self._table.shape[1] + columns, pages)
 
 

@@ -6,24 +6,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from hybridstate.memory import BufferSpec
+
 
 class Staging:
-    """`depth` pinned int32 buffers, used in turn, each only once the device is done with it."""
+    """Pinned buffers that are used in turn, each only once the device is done with it.
 
-    def __init__(self, depth: int, shape: tuple[int, ...], device: torch.device) -> None:
+    They are the slices of `spec` along its first dimension.
+    """
+
+    def __init__(self, spec: BufferSpec, device: torch.device) -> None:
         self._device, on_gpu = device, device.type == "cuda"
         with torch.inference_mode(False):
-            memory = torch.zeros(
-                (depth, *shape), dtype=torch.int32, device="cpu", pin_memory=on_gpu
-            )
+            memory = torch.zeros(spec.shape, dtype=spec.dtype, device="cpu", pin_memory=on_gpu)
         self._buffers = [(tensor, tensor.numpy()) for tensor in memory]
-        self._events = [torch.Event(device) for _ in range(depth)] if on_gpu else []
+        self._events = [torch.Event(device) for _ in self._buffers] if on_gpu else []
         self.turn = 0
 
     def __del__(self) -> None:
         # torch's allocator does not know that a kernel may still be using this memory.
         for event in getattr(self, "_events", ()):
-            if not torch.cuda.is_current_stream_capturing():
+            if not (torch.cuda.is_current_stream_capturing() or capturing(self._device)):
                 event.synchronize()
 
     def acquire(self) -> tuple[torch.Tensor, np.ndarray]:
@@ -37,6 +40,16 @@ class Staging:
         if self._events:
             self._events[self.turn].record(current_stream(self._device))
         self.turn = (self.turn + 1) % len(self._buffers)
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether a graph is being captured on the current stream of this device."""
+    if device.type != "cuda":
+        return False
+    if device.index == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def current_stream(device: torch.device) -> torch.Stream:

@@ -6,23 +6,22 @@ import torch
 from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.functions import resume
-from hybridstate.pools.free_list import FreeList
+from hybridstate.memory import staging_buffers
 from hybridstate.pools.staging import Staging
 from hybridstate.state import RequestState, shapes_of
 
 Tensor = torch.Tensor
-LOOKS_IN_FLIGHT = 4
 
 
 class StatePool:
+    """Reads, writes and copies states on the device. It does not know who holds them."""
+
     def __init__(self, buffers: Buffers) -> None:
         config = buffers.config
         self.buffers = buffers
-        self.slots, self.rings = FreeList(config.num_slots), FreeList(config.max_requests)
         self._layers = range(len(config.layers))
         self._table = buffers["step_rows"][-1]
-        shape = (config.max_requests + 1, self._table.shape[1])
-        self._staging = Staging(LOOKS_IN_FLIGHT, shape, buffers.device)
+        self._staging = Staging(staging_buffers(config)["read_staging"], buffers.device)
 
     def read(self, slots: np.ndarray, rings: np.ndarray) -> tuple[Tensor, Tensor]:
         """New `conv` and `ssm` tensors, `[layers, requests, ...]`. The requests are unchanged."""
@@ -34,11 +33,11 @@ class StatePool:
             )
             for name, dtype in (("conv", config.dtype), ("ssm", config.state_dtype))
         )
-        self._fold(self._look(slots, rings, -1), (conv, ssm))
+        self._fold(self._describe(slots, rings, -1), (conv, ssm))
         return conv, ssm
 
     def flush(self, slots: np.ndarray, rings: np.ndarray) -> None:
-        self._fold(self._look(slots, rings, rings), None)
+        self._fold(self._describe(slots, rings, rings), None)
 
     @torch.no_grad()
     def write(self, slot: int, ring: int, state: RequestState) -> None:
@@ -49,7 +48,7 @@ class StatePool:
 
     def copy(self, source: tuple[int, int], target: tuple[int, int]) -> None:
         """Copy a `(slot, ring)` with its unfolded tokens, so that both go on with the same bits."""
-        self._look(np.array([source[0]]), np.array([source[1]]), target[1])
+        self._describe(np.array([source[0]]), np.array([source[1]]), target[1])
         self.copy_slot(source[0], target[0])
         for name in ("conv_ring", "ring_d", "ring_k", "ring_g", "folded"):
             if name in self.buffers:
@@ -66,12 +65,16 @@ class StatePool:
             conv, ssm = self.read(np.array([slot]), np.array([ring]))
             self.buffers["conv"][:, target], self.buffers["ssm"][:, target] = conv[:, 0], ssm[:, 0]
 
-    def _look(self, slots: np.ndarray, rings: np.ndarray, heirs: np.ndarray | int) -> Rows:
-        """Rows at the requests' lengths. The device flags the heir of one that awaits a replay."""
+    def _describe(self, slots: np.ndarray, rings: np.ndarray, receivers: np.ndarray | int) -> Rows:
+        """Rows without tokens, at the requests' lengths.
+
+        If a request still awaits a graph's replay, its state is incomplete, and the device flags
+        the ring in `receivers` that gets this state.
+        """
         count = len(slots)
         staged, fields = self._staging.acquire()
         fields[:count] = 0
-        fields[:count, table.KIND], fields[:count, table.RECEIVER_RING] = table.FLUSH, heirs
+        fields[:count, table.KIND], fields[:count, table.RECEIVER_RING] = table.FLUSH, receivers
         fields[:count, table.SLOT], fields[:count, table.RING] = slots, rings
         rows = Rows(self._table[:count], 0, table.FLUSH)
         self.buffers.kernels.begin(self.buffers, staged[: count + 1], rows, False)

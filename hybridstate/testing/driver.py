@@ -15,7 +15,7 @@ from hybridstate.managers import (
     Step,
     Verify,
 )
-from hybridstate.managers.rows import Row
+from hybridstate.managers.rows import RequestRow
 from hybridstate.mixers import MixerWeights
 from hybridstate.state import RequestState
 from hybridstate.testing.contract import Measured, Meter, require_contract
@@ -52,7 +52,7 @@ class Trial:
     """A step and what the driver knows of it."""
 
     step: Step
-    rows: list[Row]
+    rows: list[RequestRow]
     #: Per layer, packed, on the CPU. Padding is NaN. A test may change them before `run`.
     inputs: list[Tokens]
     #: Per request, `[layers, width, value_heads, value_dim]` on the CPU.
@@ -63,7 +63,7 @@ class Trial:
     dropped: set[Hashable] = field(default_factory=set)
 
     @property
-    def waiting(self) -> list[Row]:
+    def waiting(self) -> list[RequestRow]:
         return [row for row in self.rows if isinstance(row, Verify)]
 
 
@@ -152,7 +152,7 @@ class Driver:
         self._drop(request)
         self.expected[request] = expected
 
-    def begin(self, rows: Sequence[Row], frame: Frame | None = None) -> Trial:
+    def begin(self, rows: Sequence[RequestRow], frame: Frame | None = None) -> Trial:
         step = self.cache.begin_step(rows, frame=frame)
         drawn = [self.draw(row.request, row.width) for row in rows]
         padding = step.num_tokens - sum(row.width for row in rows)
@@ -216,7 +216,7 @@ class Driver:
             raise AssertionError("padding and the rows of freed requests must output zero")
         return trial
 
-    def follow(self, row: Row, inputs: Sequence[Tokens], results: Results) -> list[Expected]:
+    def follow(self, row: RequestRow, inputs: Sequence[Tokens], results: Results) -> list[Expected]:
         """Judge one row. Returns what its request should hold after each node, or after all."""
         start, layers, meter = self.expected[row.request], [], self._meters["output"]
         nodes = Verify(row.request, row.width, row.parents)
@@ -256,7 +256,7 @@ class Driver:
                 self.expected[row.request] = trial.nodes[row.request][count - 1]
 
     def step(
-        self, rows: Sequence[Row], counts: Sequence[int] = (), *, on_device: bool = False
+        self, rows: Sequence[RequestRow], counts: Sequence[int] = (), *, on_device: bool = False
     ) -> Trial:
         """`begin`, `run` and `promote`."""
         trial = self.run(self.begin(rows))
@@ -300,7 +300,7 @@ class Driver:
             self._trials.pop(request).dropped.add(request)
 
 
-def parents_of(row: Row) -> Sequence[int]:
+def parents_of(row: RequestRow) -> Sequence[int]:
     return range(-1, row.width - 1) if row.parents is None else row.parents
 
 

@@ -4,6 +4,7 @@ import torch
 
 from hybridstate.kernels import Buffers
 from hybridstate.managers import RecurrentCacheManager
+from hybridstate.managers.books import Books
 
 Tensor = torch.Tensor
 WORKSPACE = ("convolved", "prompt_matrices", "prompt_scalars")
@@ -12,14 +13,15 @@ RINGS = ("conv_ring", "ring_d", "ring_k", "ring_g", "snapshots")
 
 def poison(cache: RecurrentCacheManager, value: float = torch.nan) -> None:
     """Put `value` in free slots and rings, in dead ring entries, and in the workspace."""
-    buffers, config, requests = cache.buffers, cache.config, cache._requests
+    buffers, config, books = cache.buffers, cache.config, Books.of(cache.buffers)
+    requests = books.requests
     if config.mixer is None:
         return
 
     def on_device(flags: list[bool]) -> Tensor:
         return torch.tensor(flags, device=cache.device)
 
-    free = on_device([slot in cache._pool.slots for slot in range(config.num_slots)])
+    free = on_device([books.slots.is_free(slot) for slot in range(config.num_slots)])
     for name in ("ssm", "conv"):
         _fill(buffers, name, free[None], value)
     unused = on_device([ring not in requests.ids for ring in range(config.max_requests)])

@@ -6,7 +6,7 @@ import torch
 
 from hybridstate.config import CacheConfig
 from hybridstate.managers import Verify
-from hybridstate.managers.rows import Row
+from hybridstate.managers.rows import RequestRow
 from hybridstate.mixers import MixerWeights
 from hybridstate.testing.contract import Meter
 from hybridstate.testing.oracle import Oracle
@@ -32,7 +32,7 @@ class Reference(NamedTuple):
         return cls(Oracle(config.mixer, weights), loop)
 
     def follow(
-        self, what: str, row: Row, tokens: Tokens, mixed: Tensor, out: Tensor, meter: Meter
+        self, what: str, row: RequestRow, tokens: Tokens, mixed: Tensor, out: Tensor, meter: Meter
     ) -> list["Reference"]:
         """Judge a row's convolution and outputs. Returns the state after each node, or the last.
 
@@ -61,7 +61,7 @@ class Reference(NamedTuple):
 
 
 def _run(
-    oracle: Oracle, row: Row, tokens: Tokens, mixed: Tensor | None
+    oracle: Oracle, row: RequestRow, tokens: Tokens, mixed: Tensor | None
 ) -> tuple[Tensor, list[Oracle]]:
     if isinstance(row, Verify):
         return oracle.verify(*tokens, parents=row.parents, mixed=mixed)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from hybridstate.managers import Frame, HybridCacheManager, Verify
-from hybridstate.managers.rows import Row
+from hybridstate.managers.rows import RequestRow
 from hybridstate.testing.driver import Driver, Results, Trial, parents_of
 
 
@@ -36,7 +36,7 @@ class Replay:
             with torch.cuda.graph(self._graph):
                 self._calls()
 
-    def begin(self, rows: Sequence[Row], counts: Sequence[int] = ()) -> Trial:
+    def begin(self, rows: Sequence[RequestRow], counts: Sequence[int] = ()) -> Trial:
         """Fill the frame and the graph's inputs. What no row uses stays stale or is NaN."""
         staged = rows
         if self.parents is not None:
@@ -67,7 +67,7 @@ class Replay:
         else:
             self.driver.cache.promote(self.frame.step, self.counts)
 
-    def step(self, rows: Sequence[Row], counts: Sequence[int] = ()) -> Trial:
+    def step(self, rows: Sequence[RequestRow], counts: Sequence[int] = ()) -> Trial:
         trial = self.begin(rows, counts)
         self.replay()
         self.driver.judge(trial, self.results)

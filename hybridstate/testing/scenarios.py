@@ -11,7 +11,7 @@ import torch
 
 from hybridstate.errors import ConfigError, HybridStateError, StepError
 from hybridstate.managers import Extend, RecurrentCacheManager, Verify
-from hybridstate.managers.rows import Row
+from hybridstate.managers.rows import RequestRow
 from hybridstate.state import RequestState
 from hybridstate.testing import workloads
 from hybridstate.testing.driver import Driver
@@ -111,7 +111,7 @@ def padding_touches_nothing(make: MakeCache) -> None:
 
 def rows_do_not_affect_each_other(make: MakeCache) -> None:
     together, alone = _start(make, *"abcd"), _start(make, *"dcba")
-    rows: list[Row] = [Verify("a", 3), Extend("b", 37), Verify("c", 4, TREE), Extend("d", 1)]
+    rows: list[RequestRow] = [Verify("a", 3), Extend("b", 37), Verify("c", 4, TREE), Extend("d", 1)]
     counts = {"a": [2], "c": [4]}
     outputs = together.step(rows, [2, 4]).outputs
     for row in rows:
@@ -124,7 +124,7 @@ def rows_do_not_affect_each_other(make: MakeCache) -> None:
 
 def a_step_without_drafts_forgets_the_last_count(make: MakeCache) -> None:
     driver = _start(make, "a")
-    rows: list[Row] = [Verify("a", 4), Extend("a", 1), Verify("a", 4)]
+    rows: list[RequestRow] = [Verify("a", 4), Extend("a", 1), Verify("a", 4)]
     for row in rows:
         driver.step([row], [4])
         driver.check("a")
@@ -149,7 +149,7 @@ def bad_counts_keep_nothing(make: MakeCache) -> None:
 def counts_follow_the_steps_rows(make: MakeCache) -> None:
     """The engine reorders its own list and drops a request between verify and promote."""
     driver = _start(make, *"abc")
-    rows: list[Row] = [Verify("c", 4), Verify("a", 4), Verify("b", 4)]
+    rows: list[RequestRow] = [Verify("c", 4), Verify("a", 4), Verify("b", 4)]
     trial = driver.run(driver.begin(rows))
     rows.reverse()
     driver.free("c")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hybridstate.managers import Extend, SlotCacheManager, SlotStep, Verify
-from hybridstate.managers.rows import Row
+from hybridstate.managers.rows import RequestRow
 from hybridstate.mixers import MixerWeights
 from hybridstate.testing.contract import Meter, require_contract
 from hybridstate.testing.driver import cut, parents_of
@@ -46,7 +46,7 @@ class Trial:
     """A step and what the driver knows of it. A row of None is padding."""
 
     step: SlotStep
-    rows: Sequence[Row | None]
+    rows: Sequence[RequestRow | None]
     offsets: list[int]
     requests: dict[Hashable, Running]
     #: Per request, the length after which its checkpoint is due, and the slots for it.
@@ -61,7 +61,7 @@ class SlotDriver:
     def __init__(self, cache: SlotCacheManager, seed: int = 0) -> None:
         self.cache, self.config, self.pools = cache, cache.config, SlotPools(cache)
         self._generator = torch.Generator().manual_seed(seed)
-        self._mixer, self._padding_slot = cache._buffers.mixer, cache._buffers.first_slot - 1
+        self._mixer, self._padding_slot = cache.buffers.mixer, cache.buffers.first_slot - 1
         drawn = [
             random_weights(self._mixer, dtype=self.config.dtype, generator=self._generator)
             for _ in self.config.layers
@@ -91,7 +91,7 @@ class SlotDriver:
         self.pools.poison()
         rings = range(self.config.max_requests)
         unused = self.tensor([ring in self._free_rings for ring in rings], torch.bool)
-        poison_rings(self.cache._buffers, unused, ~unused, torch.nan)
+        poison_rings(self.cache.buffers, unused, ~unused, torch.nan)
 
     def add(self, *names: Hashable, source: Kept | None = None) -> None:
         """Start requests on the slots and rings that were freed last. The cache is not told."""
@@ -109,7 +109,7 @@ class SlotDriver:
 
     def begin(
         self,
-        rows: Sequence[Row | None],
+        rows: Sequence[RequestRow | None],
         *,
         checkpoints: Mapping[Hashable, int] | None = None,
         as_links: bool = False,
@@ -159,7 +159,7 @@ class SlotDriver:
                 values[padding] = torch.nan
             inputs = self._upload(tokens)
             out = self.cache.forward(trial.step, layer, self._weights[index], *inputs).cpu()
-            mixed = self.cache._buffers["convolved"][: len(out)].cpu()
+            mixed = self.cache.buffers["convolved"][: len(out)].cpu()
             assert not out[padding].any(), "padding and refused rows must output zero"
             for row, span in served:
                 start = trial.requests[row.request].moment
@@ -201,7 +201,9 @@ class SlotDriver:
             if isinstance(row, Verify) and row.request in trial.moments:
                 self._keep_path(trial, row, leaf)
 
-    def step(self, rows: Sequence[Row | None], leaves: Sequence[int] = (), **options: Any) -> Trial:
+    def step(
+        self, rows: Sequence[RequestRow | None], leaves: Sequence[int] = (), **options: Any
+    ) -> Trial:
         """`begin`, `run` and, if there are leaves, `promote`."""
         trial = self.run(self.begin(rows, **options))
         if leaves:
@@ -240,7 +242,7 @@ class SlotDriver:
             self.check_state("a checkpoint", kept)
         require_contract({kind: meter.result() for kind, meter in self._meters.items()})
 
-    def _keep_path(self, trial: Trial, row: Row, leaf: int) -> None:
+    def _keep_path(self, trial: Trial, row: RequestRow, leaf: int) -> None:
         request = trial.requests[row.request]
         moments = [trial.moments[row.request][node] for node in path_to(row, leaf)]
         request.moment = moments[-1] if moments else request.moment
@@ -252,7 +254,9 @@ class SlotDriver:
             else:
                 self.pools.give(slots)
 
-    def _trees(self, rows: Sequence[Row | None], width: int, as_links: bool) -> dict[str, Tensor]:
+    def _trees(
+        self, rows: Sequence[RequestRow | None], width: int, as_links: bool
+    ) -> dict[str, Tensor]:
         """What lies past a row's width, and in rows that are no draft, is no tree."""
         parents, children, siblings = torch.full((3, len(rows), width), -1)
         for number, row in enumerate(rows):
@@ -270,7 +274,7 @@ class SlotDriver:
         return [None if values is None else values.to(self.cache.device) for values in tensors]
 
 
-def path_to(row: Row, node: int) -> list[int]:
+def path_to(row: RequestRow, node: int) -> list[int]:
     """The nodes from the row's root to this one. There are none for -1."""
     parents, path = parents_of(row), []
     while node >= 0:

@@ -17,9 +17,9 @@ class SlotPools:
     """
 
     def __init__(self, cache: SlotCacheManager) -> None:
-        config, mixer, first_slot = cache.config, cache._buffers.mixer, cache._buffers.first_slot
+        config, mixer, first_slot = cache.config, cache.buffers.mixer, cache.buffers.first_slot
         layers = len(config.layers)
-        self.num_groups = min(cache._buffers.max_groups, layers)
+        self.num_groups = min(cache.buffers.max_groups, layers)
         self.groups = [index % self.num_groups for index in range(layers)]
         count = first_slot + SLOTS_PER_RING * config.max_requests * self.num_groups
         self.free = list(range(first_slot, count))

@@ -10,7 +10,7 @@ from typing import Any
 
 from hybridstate.errors import ConfigError
 from hybridstate.managers import Extend, SlotCacheManager, Verify
-from hybridstate.managers.rows import Row
+from hybridstate.managers.rows import RequestRow
 from hybridstate.testing.scenarios import TREE, refused
 from hybridstate.testing.slot_driver import Kept, SlotDriver
 from hybridstate.testing.slot_schedule import Schedule
@@ -72,7 +72,7 @@ def a_length_may_fall_inside_the_last_step(make: MakeCache) -> None:
 
 def checkpoints_hold_exactly_their_tokens(make: MakeCache) -> None:
     driver = _start(make, *"abcd")
-    rows: list[Row] = [Extend("a", 37), Extend("b", 2), Verify("c", 4, TREE), Verify("d", 4)]
+    rows: list[RequestRow] = [Extend("a", 37), Extend("b", 2), Verify("c", 4, TREE), Verify("d", 4)]
     marks: dict[Hashable, int] = {"a": 36, "b": 4, "d": 6}
     trial = driver.run(driver.begin(rows, checkpoints=marks, as_links=True))
     unreached = driver.pools.read(trial.marks["d"][1])

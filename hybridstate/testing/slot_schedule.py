@@ -5,7 +5,7 @@ import random
 from collections.abc import Hashable
 
 from hybridstate.managers import Extend, Verify
-from hybridstate.managers.rows import Row
+from hybridstate.managers.rows import RequestRow
 from hybridstate.testing.slot_driver import Kept, SlotDriver, path_to
 
 
@@ -22,7 +22,7 @@ class Schedule:
         if chance(0.5):  # otherwise freed slots and rings keep what their last owner left
             driver.poison()
         names = [name for name in driver.running if chance(0.85)] or list(driver.running)
-        rows: list[Row | None] = list(map(self._row, names))
+        rows: list[RequestRow | None] = list(map(self._row, names))
         rows += [None] * self._random.randint(0, self._config.max_requests - len(rows))
         self._random.shuffle(rows)
         checkpoints = {
@@ -63,7 +63,7 @@ class Schedule:
             hit = self._random.choice(driver.kept) if driver.kept and chance(0.6) else None
             driver.add(next(self._names), source=hit)
 
-    def _row(self, name: Hashable) -> Row:
+    def _row(self, name: Hashable) -> RequestRow:
         widest, between = self._config.max_width, self._random.randint
         if self._chance(0.1 if self._length(name) else 0.6):
             longest = min(40, (self._config.max_step_tokens - 3) // self._config.max_requests)

@@ -7,14 +7,16 @@ from collections.abc import Hashable
 import torch
 
 from hybridstate.managers import Extend, RecurrentCacheManager, Verify
-from hybridstate.managers.rows import Row
+from hybridstate.managers.rows import RequestRow
 from hybridstate.mixers import MixerWeights
 from hybridstate.testing.driver import Driver, cut
 
 Tensor = torch.Tensor
 
 
-def random_row(rng: random.Random, request: Hashable, max_width: int, prompt: int = 0) -> Row:
+def random_row(
+    rng: random.Random, request: Hashable, max_width: int, prompt: int = 0
+) -> RequestRow:
     """A chain, a tree, a few final tokens, or sometimes a prompt of up to `prompt` tokens."""
     kind, width = rng.random(), rng.choice([max_width, rng.randint(1, max_width)])
     if kind < 0.4:
@@ -27,7 +29,7 @@ def random_row(rng: random.Random, request: Hashable, max_width: int, prompt: in
     return Extend(request, rng.randint(1, prompt))
 
 
-def random_counts(rng: random.Random, rows: list[Row]) -> list[int]:
+def random_counts(rng: random.Random, rows: list[RequestRow]) -> list[int]:
     widths = [row.width for row in rows if isinstance(row, Verify)]
     return [rng.choice([width, rng.randint(0, width)]) for width in widths]
 

@@ -25,7 +25,7 @@ def start(case, *requests):
 
 def as_if_capturing():
     """The host's side of a capture, on any device."""
-    return mock.patch("hybridstate.managers.steps.capturing", lambda buffers: True)
+    return mock.patch("hybridstate.managers.step.capturing", lambda device: True)
 
 
 @cases(*COMMON, interpret=())
