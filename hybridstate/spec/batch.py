@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from hybridstate.errors import StepError, whole_number
-from hybridstate.pools.staging import upload
 from hybridstate.spec.drafter import Draft
 from hybridstate.spec.request import Request
 from hybridstate.spec.runner import Batch
@@ -20,9 +19,9 @@ FIRST, WIDTH, REMAINING, ROOT = range(4)
 
 @dataclass(kw_only=True)
 class DecodeBatch(Batch):
-    """The decoding rows on the device. A row of zeros is padding."""
+    """The tensors of the decoding rows. A row of zeros is padding."""
 
-    #: All that the host knows of each row, in one tensor so that one copy uploads it.
+    #: All that the host knows of each row. It stays there until one copy takes it to its reader.
     table: torch.Tensor
     #: `[rows, width - 1]`: guesses that came from the device.
     guesses: torch.Tensor | None = None
@@ -46,8 +45,7 @@ class Drafted(NamedTuple):
 class Grid:
     """A `DecodeBatch` as `[rows, width]` cells for acceptance, and packed for the model."""
 
-    def __init__(self, batch: DecodeBatch) -> None:
-        table, guesses = batch.table, batch.guesses
+    def __init__(self, table: torch.Tensor, guesses: torch.Tensor | None) -> None:
         self.remaining, known = table[:, REMAINING], table[:, ROOT:]
         self.tokens = known if guesses is None else torch.cat([known, guesses], 1)
         nodes = torch.arange(self.tokens.shape[1], device=table.device)
@@ -73,17 +71,22 @@ class DraftReader:
             raise StepError(
                 f"draft() must return a Draft, or {len(requests)} lists of tokens: one per request"
             )
-        guesses, faults = [], {}
+        guesses: list[Sequence[int]] = [()] * len(requests)
+        faults = {}
         for row, guess in enumerate(draft):
             try:
-                guesses.append(self._checked(guess))
+                guesses[row] = self._checked(guess)
             except StepError as error:
-                guesses.append([])
                 faults[row] = str(error)
         widths = [1 + len(guess) for guess in guesses]
         width = self._width if max(widths) > 1 else 1
         table = self._table(requests, widths, guesses, width - 1)
         return Drafted(DecodeBatch(table=table), widths, width, faults)
+
+    def undrafted(self, requests: Sequence[Request]) -> Drafted:
+        widths = [1] * len(requests)
+        table = self._table(requests, widths, [()] * len(requests), 0)
+        return Drafted(DecodeBatch(table=table), widths, 1, {})
 
     def _checked(self, guess: object) -> list[int]:
         tokens = token_ids("a draft", guess, self._vocab_size)
@@ -108,7 +111,7 @@ class DraftReader:
                     widths[row] = whole_number("each of Draft.widths", width, 1, size, StepError)
                 except StepError as error:
                     widths[row], faults[row] = 1, str(error)
-        table = self._table(requests, widths, [[]] * rows, 0)
+        table = self._table(requests, widths, [()] * rows, 0)
         if self._width == 1:
             return Drafted(DecodeBatch(table=table), widths, 1, faults)
         # A token outside the vocabulary would stop the device. Any other guess is safe.
@@ -133,11 +136,16 @@ class DraftReader:
         return torch.cat([tensor, padding], 1)
 
     def _table(
-        self, requests: Sequence[Request], widths: list[int], guesses: list[list[int]], columns: int
+        self,
+        requests: Sequence[Request],
+        widths: list[int],
+        guesses: list[Sequence[int]],
+        columns: int,
     ) -> torch.Tensor:
         cells, first = [], 0
         for request, width, guess in zip(requests, widths, guesses, strict=True):
             cells += [first, width, request.remaining, request.output[-1], *guess]
             cells += [0] * (columns - len(guess))
             first += width
-        return upload(np.array(cells, np.int64).reshape(len(requests), -1), self._device)
+        table = torch.from_numpy(np.array(cells, np.int64).reshape(len(requests), -1))
+        return table.pin_memory() if self._device.type == "cuda" else table

@@ -20,18 +20,18 @@ Result = TypeVar("Result")
 
 @dataclass(kw_only=True)
 class Batch:
-    """The device tensors that a step's function reads. Each field is a tensor or None."""
+    """The tensors that a step's function reads. Each field is a tensor or None."""
 
     #: Whether the tensors have an entry for each token. Otherwise they have one for each row.
     packed: ClassVar[bool] = False
     #: `[rows, width]`. It makes the step's rows trees.
     parents: torch.Tensor | None = None
 
-    def blank(self, rows: int, width: int) -> Self:
+    def blank(self, rows: int, width: int, device: torch.device) -> Self:
         """A batch like this one for a graph to read, in which every row is padding."""
         length = rows * width if self.packed else rows
         zeros = {
-            name: lasting_zeros(length, *tensor.shape[1:], dtype=tensor.dtype, device=tensor.device)
+            name: lasting_zeros(length, *tensor.shape[1:], dtype=tensor.dtype, device=device)
             for name, tensor in vars(self).items()
             if tensor is not None
         }
@@ -46,9 +46,9 @@ class Batch:
             if own is None:
                 continue
             if (length := given.shape[0]) == own.shape[0]:
-                own.copy_(given)
+                own.copy_(given, non_blocking=True)
             else:
-                own[:length].copy_(given)
+                own[:length].copy_(given, non_blocking=True)
                 if own is not self.parents:  # Old parents are harmless, and zeros are no tree.
                     own[length:].zero_()
 
@@ -123,7 +123,7 @@ class StepRunner:
         try:
             if (graph := self._graphs.get(key)) is None:
                 frame = cache.frame(rows, width, trees=batch.parents is not None)
-                graph = self._graphs[key] = _Graph(frame, batch.blank(rows, width))
+                graph = self._graphs[key] = _Graph(frame, batch.blank(rows, width, cache.device))
             if graph.replay is None:
                 self._pool = self._pool or graphs.GraphPool(cache.device)
                 step = cache.begin_step([], frame=graph.frame)  # It touches no request.

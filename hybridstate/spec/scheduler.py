@@ -51,19 +51,16 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         """Forget a request, even one that an error caught on its way from one place to another."""
-        for place in (self.waiting, self.running, self.preempted, self.live):
-            place.pop(request, None)
         if request in self.cache:
             self.cache.free(request)
+        for place in (self.waiting, self.running, self.preempted, self.live):
+            place.pop(request, None)
 
     def store_prefix(self, request: Request) -> None:
         """Offer what the cache holds of a running request to later ones."""
         if self.cache.config.num_checkpoints:
             tokens = request.tokens(0, request.num_cached)
             self.cache.store_prefix(request, tokens, namespace=request.namespace)
-
-    def clear_prefixes(self) -> None:
-        self.cache.clear_prefixes()
 
     def next_batch(self, stats: Stats) -> tuple[list[Request], dict[Request, int]]:
         """Every request that is decoding, and as many prompt tokens as fit beside them."""

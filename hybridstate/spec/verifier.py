@@ -130,11 +130,12 @@ class Verifier:
         """All of a step that happens on the device."""
         tokens, keep, grid = [], [], None
         if isinstance(batch, DecodeBatch):
-            if batch.guesses is None and batch.table.shape[1] == ROOT + 1:
-                tokens.append(batch.table[:, ROOT])
-                keep.append(torch.arange(len(batch.table), device=batch.table.device))
+            table = batch.table.to(self._cache.device, non_blocking=True)
+            if batch.guesses is None and table.shape[1] == ROOT + 1:
+                tokens.append(table[:, ROOT])
+                keep.append(torch.arange(len(table), device=table.device))
             else:
-                grid = Grid(batch)
+                grid = Grid(table, batch.guesses)
                 tokens.append(grid.packed(step.num_tokens - len(prompts.tokens if prompts else ())))
                 keep.append(grid.places)
         if prompts:

@@ -9,6 +9,7 @@ from torch import nn
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+PROBED_VALUES = 256
 _count_of_writes = attrgetter("_version")
 
 
@@ -16,7 +17,7 @@ class ModelWatch:
     """Compares a module's tensors and submodules with what they were when it last looked.
 
     With `configs`, it also compares those objects and each module's plain attributes, such as its
-    active adapter. torch does not count writes through `tensor.data`, so those go unseen.
+    active adapter.
     """
 
     def __init__(self, module: nn.Module, configs: Iterable[object] = ()) -> None:
@@ -26,6 +27,7 @@ class ModelWatch:
         #: Counts every change.
         self.revision = 0
         self._writes: list[int] = []
+        self._sample: torch.Tensor | None = None
         self._record()
 
     def look(self) -> None:
@@ -48,6 +50,21 @@ class ModelWatch:
         if self._addresses != self._read_addresses():
             self.look()
 
+    def probe(self) -> None:
+        """Compare the first values of each weight with the last probe's. This waits for the device.
+
+        It finds the writes that torch does not count: through `.data`, or by a fused optimizer.
+        """
+        heads = [
+            tensor.detach().view(-1)[:PROBED_VALUES].view(torch.uint8)
+            for tensor in self._tensors
+            if type(tensor) is nn.Parameter and tensor.is_contiguous()
+        ]
+        if heads:
+            sample = torch.cat([head for head in heads if head.device == heads[0].device]).cpu()
+            self.revision += self._sample is not None and not torch.equal(sample, self._sample)
+            self._sample = sample
+
     def _record(self) -> None:
         self._containers: list[Any] = [vars(config) for config in self._configs]
         for module in self._module.modules():
@@ -64,7 +81,9 @@ class ModelWatch:
         self._copies = [container.copy() for container in self._containers]
         parameters = list(self._module.parameters())
         self._tensors = [*parameters, *self._module.buffers()]
-        self._counted = [parameter for parameter in parameters if not parameter.is_inference()]
+        # A module of unknown kind may use its buffers as scratch space.
+        weights = self._tensors if self._configs else parameters
+        self._counted = [weight for weight in weights if not weight.is_inference()]
         self._addresses, self._writes = self._read_addresses(), self._read_writes()
 
     def _read_addresses(self) -> list[int]:

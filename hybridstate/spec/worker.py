@@ -1,7 +1,7 @@
 """The loop that owns the order of a step: schedule, draft, verify, then tell the drafter."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from weakref import WeakValueDictionary
@@ -52,6 +52,13 @@ class SpecWorker:
         seed: int | None = None,
         graphs: bool = True,
     ) -> None:
+        if hasattr(model, "generation_config") and not hasattr(model, "cache_config"):
+            raise ConfigError("wrap a transformers model in CachedModel, or call make_worker")
+        if not hasattr(cache, "allocate_from_prefix"):
+            raise ConfigError(
+                "cache must be a HybridCacheManager or a RecurrentCacheManager, not a "
+                f"{type(cache).__name__}"
+            )
         width = drafter_width(drafter)
         if width > cache.config.max_width:
             raise ConfigError(
@@ -141,20 +148,21 @@ class SpecWorker:
         """
         if requests is None:
             return self._stream_all(stats)
-        with self._guard.call("stream"):
-            own, queues = dict.fromkeys(requests), self._outbox.queues
-            for request in own:
-                self._require_own(request)
-                if request in queues:
-                    raise StepError(f"{request!r} already belongs to a stream; read it from there")
-            if sum(r.finish_reason is None for r in own) + len(queues) < len(self._scheduler.live):
-                raise StepError(
-                    "the worker has unfinished requests that no stream would read; run or cancel "
-                    "them first"
-                )
-            updates = self._stream_own(deque(own), self._outbox.subscribe(own), stats)
-            next(updates)  # A generator that has not started would not clean up when closed.
+        own: dict[Request, None] = {}
+        first_new = self._submitted
+        try:
+            with self._guard.call("stream"):
+                for request in requests:
+                    self._require_own(request)
+                    own[request] = None
+                self._require_all_read(own)
+                updates = self._stream_own(deque(own), self._outbox.subscribe(own), stats)
+                next(updates)  # A generator that has not started would not clean up when closed.
             return updates
+        except BaseException:
+            # `requests` may be a generator that submits them, and nobody else would know of those.
+            self._guard.when_free(partial(self._cancel, [r for r in own if r.number >= first_new]))
+            raise
 
     def warmup(self) -> None:
         """Compile the cache's kernels and capture every CUDA graph now, so that no step has to."""
@@ -170,7 +178,7 @@ class SpecWorker:
             # The largest graph comes first, so that the others can reuse its memory.
             for rows in sorted({bucket(rows + 1, most) for rows in range(most)}, reverse=True):
                 requests = [Request(-1, [0], 2, [0])] * rows
-                draft = self.drafter.warmup(rows) if self.drafter else None
+                draft = self.drafter.warmup(rows) if self.drafter is not None else None
                 for form in [draft] if draft else [[[0] * (width - 1)] * rows, [()] * rows]:
                     self._verifier.capture(reader.read(requests, form))
                 interrupt.deliver()
@@ -239,9 +247,10 @@ class SpecWorker:
         self._follow_model(look=self._scheduler.may_admit)
         decoding, chunks = self._scheduler.next_batch(stats)
         drafted = None
-        if decoding:
-            draft = self.drafter.draft(tuple(decoding)) if self.drafter else [()] * len(decoding)
-            drafted = self._reader().read(decoding, draft)
+        if decoding and self.drafter is None:
+            drafted = self._reader().undrafted(decoding)
+        elif decoding and self.drafter is not None:
+            drafted = self._reader().read(decoding, self.drafter.draft(tuple(decoding)))
             stats.drafted += sum(drafted.widths) - len(decoding)
         verified = self._verifier.verify(decoding, drafted, chunks)
         stats.steps += 1
@@ -295,15 +304,18 @@ class SpecWorker:
         if self.model is not self._verifier.model:
             self._verifier = Verifier(self.model, self.cache, self._sampler, use_graphs=self.graphs)
             self._revision = -1
+        watch = self._verifier.watch
         if look:
-            self._verifier.watch.look()
+            watch.look()
+            if self.cache.config.num_checkpoints and not self._scheduler.running:
+                watch.probe()
         elif self.graphs:
-            self._verifier.watch.glance()
+            watch.glance()
         self._clear_outdated_prefixes()
 
     def _clear_outdated_prefixes(self) -> None:
         if self._revision != self._verifier.watch.revision:
-            self._scheduler.clear_prefixes()
+            self.cache.clear_prefixes()
             self._revision = self._verifier.watch.revision
 
     def _attach_drafter(self) -> None:
@@ -317,10 +329,23 @@ class SpecWorker:
         if not (is_request and (request.finish_reason or request in self._scheduler.live)):
             raise StepError(f"{request!r} is not this worker's; pass what submit returned")
 
+    def _require_all_read(self, requests: Collection[Request]) -> None:
+        """Raise unless each unfinished request belongs either to a stream or to `requests`."""
+        queues, live = self._outbox.queues, self._scheduler.live
+        for request in filter(queues.__contains__, requests):
+            raise StepError(f"{request!r} already belongs to a stream; read it from there")
+        if len(queues) + sum(request in live for request in requests) < len(live):
+            raise StepError(
+                "the worker has unfinished requests that no stream would read; run or cancel them "
+                "first"
+            )
+
     def _cancel(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self._outbox.unread.pop(request, None)
-        self._finish({request: "cancelled" for request in requests if not request.finish_reason})
+        self._finish(
+            dict.fromkeys(filter(self._scheduler.live.__contains__, requests), "cancelled")
+        )
 
     def _finish(self, reasons: dict[Request, FinishReason]) -> None:
         with ExitStack() as releases:  # One hook that raises must not stop the rest.
@@ -328,6 +353,6 @@ class SpecWorker:
                 request.finish_reason = reason
                 self._sampler.states.pop(request, None)
                 self._outbox.queues.pop(request, None)
-                self._scheduler.remove(request)
                 if self.drafter is not None:
                     releases.callback(self.drafter.release, request)
+                self._scheduler.remove(request)

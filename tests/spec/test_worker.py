@@ -1,3 +1,4 @@
+import copy
 import random
 from collections import Counter
 from dataclasses import replace
@@ -285,6 +286,29 @@ def test_a_model_that_waits_runs_eagerly_and_says_so(new_worker):
     with pytest.warns(UserWarning, match="without CUDA graphs"):
         worker.run()
     assert (request.output, worker.graphs) == (right(request)[:20], False)
+
+
+@pytest.mark.gpu
+def test_graphs_are_captured_on_the_gpu_of_the_cache():
+    for index in range(torch.cuda.device_count()):
+        worker = make_worker(tiny_model("qwen3_5", f"cuda:{index}"), max_width=MAX_WIDTH)
+        request = worker.submit(PROMPTS[1], 6)
+        worker.run()
+        assert (request.output, worker.stats.graph_steps) == (right(request)[:6], 5)
+
+
+@pytest.mark.gpu
+def test_a_replay_follows_weights_that_move_while_a_request_runs():
+    model = copy.deepcopy(tiny_model("qwen3_5", "cuda"))
+    worker = make_worker(model, max_width=MAX_WIDTH)
+    request = worker.submit(PROMPTS[1], 8)
+    for _ in range(3):
+        worker.step()
+    for parameter in model.parameters():
+        old, parameter.data = parameter.data, parameter.data.clone()
+        old.fill_(torch.nan)
+    worker.run()
+    assert request.output == right(request)[:8]
 
 
 class Bigram:

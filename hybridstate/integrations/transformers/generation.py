@@ -8,18 +8,15 @@ from typing import Any
 
 from hybridstate.config import MAX_LENGTH, MAX_REQUESTS, CacheConfig, check_options
 from hybridstate.errors import ConfigError, StepError, whole_number
-from hybridstate.integrations.transformers.model import CachedModel, unwrap
-from hybridstate.integrations.transformers.prompts import as_list, ids_of, read_prompts
+from hybridstate.integrations.transformers.model import CachedModel, require_same_layers, unwrap
+from hybridstate.integrations.transformers.prompts import as_list, batch_of, read_prompts
 from hybridstate.managers import HybridCacheManager
 from hybridstate.spec import Drafter, Request, Sampling, SpecWorker, Stats
 from hybridstate.spec.drafter import drafter_width
-from hybridstate.spec.guard import HeldInterrupt
 from hybridstate.spec.scheduler import reach
 
 DEFAULT_NEW_TOKENS = 128
 _WORKER_OPTIONS = {"max_tokens", "stop_tokens", "sampling", "seed", "graphs"}
-#: The fields of a cache's config that describe the model, and so are not a choice.
-_DESCRIBED = ("mixer", "layers", "attention", "dtype")
 _USE_SAMPLING = "pass sampling=Sampling(temperature, top_k=, top_p=), from hybridstate.spec"
 #: Options that transformers and vLLM have, and what does their job here.
 _COUNTERPARTS = {
@@ -54,15 +51,9 @@ def make_worker(
     """
     _check_options(cache_options)
     cached, width = CachedModel(model), drafter_width(drafter)
-    own = cached.cache_config
-    described = {name: cache_options[name] for name in _DESCRIBED if name in cache_options}
-    for name in described:
-        if getattr(replace(own, **described), name) != getattr(own, name):
-            raise ConfigError(
-                f"{name}={described[name]!r} contradicts the model, which has "
-                f"{getattr(own, name)!r}; leave {name} out"
-            )
-    config = replace(own, **{"max_requests": 8, "max_width": width, **cache_options})
+    defaults: dict[str, Any] = {"max_requests": 8, "max_width": width}
+    config = replace(cached.cache_config, **defaults | cache_options)
+    require_same_layers(config, cached.cache_config)
     if "num_pages" not in cache_options:
         tokens = whole_number("max_tokens", max_tokens, 1, MAX_LENGTH)
         pages = -(-(tokens + width) // config.page_size)
@@ -112,15 +103,14 @@ def stream(
             f"a worker has its own drafter and options; give them to make_worker{limit_hint}"
         )
     indices: dict[Request, int] = {}
-    try:
-        with HeldInterrupt():  # Every request that is submitted must also be noted.
-            for index, prompt in enumerate(prompts):
-                indices[worker.submit(prompt, limit, namespace=namespace)] = index
-        return _indexed(worker.stream(indices, stats=stats), indices)
-    except BaseException:
-        for request in indices:
-            worker.cancel(request)
-        raise
+
+    def submit_each() -> Iterator[Request]:
+        for index, prompt in enumerate(prompts):
+            request = worker.submit(prompt, limit, namespace=namespace)
+            indices[request] = index
+            yield request
+
+    return _indexed(worker.stream(submit_each(), stats=stats), indices)
 
 
 def generate(
@@ -134,7 +124,7 @@ def generate(
 ) -> list[list[int]]:
     """Each prompt's new tokens, a stop token included. The arguments are those of `stream`."""
     updates: Any = stream(model, prompts, max_new_tokens, drafter, stats=stats, **options)
-    outputs: list[list[int]] = [[] for _ in ids_of(prompts)]
+    outputs: list[list[int]] = [[] for _ in batch_of(prompts)]
     with closing(updates):
         for index, tokens in updates:
             outputs[index] += tokens
@@ -154,13 +144,16 @@ def _check_options(names: Iterable[str]) -> None:
 
 
 def _warn_of_mistaken_limits(prompts: list[list[int]], limit: int, options: dict[str, Any]) -> None:
-    """In vLLM, `max_tokens` is the limit on output."""
-    if "max_tokens" in options:
-        tokens = whole_number("max_tokens", options["max_tokens"], 1, MAX_LENGTH)
-        if limit == DEFAULT_NEW_TOKENS or tokens < max(map(len, prompts), default=0) + limit:
+    """`max_tokens` limits the output in vLLM, as `max_length` does in transformers."""
+    needed = max(map(len, prompts), default=0) + limit
+    for name in sorted(options.keys() & {"max_tokens", "max_length"}):
+        tokens = whole_number(name, options[name], 1, MAX_LENGTH)
+        # A request that may pass `max_length` is refused, which says enough.
+        is_short, is_default = tokens < needed, limit == DEFAULT_NEW_TOKENS
+        if (is_short or is_default) if name == "max_tokens" else (is_default and not is_short):
             warnings.warn(
-                f"max_tokens={tokens} sizes a kept worker's cache, and does not limit the output; "
-                f"that is max_new_tokens, which is {limit}",
+                f"{name}={tokens} sizes the cache, and does not limit the output; the limit is "
+                f"max_new_tokens, which is {limit}",
                 stacklevel=3,
             )
 

@@ -39,10 +39,12 @@ def _attend(
         )
         return out.transpose(1, 2), None
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    if not q.dtype == k.dtype == v.dtype == (dtype := hybridstate.cache.config.dtype):
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)  # The model has an autocast of its own.
-    out = hybridstate.cache.attend(hybridstate.step, module.layer_idx, q, k, v, scale=scaling)
-    return out[None], None
+    cache, dtype = hybridstate.cache, hybridstate.cache.config.dtype
+    # Autocast, or a cache with a dtype of its own, makes the dtypes differ.
+    if mixed := not q.dtype == k.dtype == v.dtype == dtype:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    out = cache.attend(hybridstate.step, module.layer_idx, q, k, v, scale=scaling)
+    return (out.to(value.dtype) if mixed else out)[None], None
 
 
 AttentionInterface.register(ATTENTION, _attend)

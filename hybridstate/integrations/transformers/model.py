@@ -1,6 +1,7 @@
 """A transformers model whose state lives in our cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class CachedModel:
         self.device: torch.device = self.source.device
         self._text_config = self.source.config.get_text_config()
         self.watch = ModelWatch(self.source, [self.source.config, self._text_config])
+        self._checked_config: CacheConfig | None = None
         self._build()
 
     #: It follows `resize_token_embeddings`.
@@ -51,6 +53,9 @@ class CachedModel:
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         if not torch.compiler.is_compiling():
             self._follow_source()
+            if cache.config is not self._checked_config:
+                require_same_layers(cache.config, self.cache_config)
+                self._checked_config = cache.config
         context = StepContext(cache, step)
         with autocast_for(cache):
             output = self._model(
@@ -97,6 +102,23 @@ def _keep_hidden(decoder: object, args: object, kwargs: dict[str, Any], output: 
 
 def family(model: Any) -> str:
     return model.config.get_text_config().model_type.removesuffix("_text")
+
+
+def require_same_layers(given: CacheConfig, own: CacheConfig) -> None:
+    """Raise unless a cache of the config `given` computes what the model of `own` does."""
+    attention = given.attention
+    if attention is not None and own.attention is not None:
+        attention = replace(attention, scale=own.attention.scale)  # Each layer passes its own.
+    for name, value in {
+        "mixer": given.mixer,
+        "layers": given.layers,
+        "attention": attention,
+    }.items():
+        if value != getattr(own, name):
+            raise ConfigError(
+                f"{name}={getattr(given, name)!r} contradicts the model, which has "
+                f"{getattr(own, name)!r}; leave {name} out"
+            )
 
 
 def unwrap(model: Any) -> Any:

@@ -9,9 +9,13 @@ from hybridstate.errors import StepError
 from hybridstate.spec.tensors import token_ids
 
 
-def ids_of(prompts: Any) -> Any:
-    """The token ids of a tokenizer's output. Anything else is taken to be token ids already."""
-    return prompts.get("input_ids") if isinstance(prompts, Mapping) else prompts
+def batch_of(prompts: Any, field: str = "input_ids") -> Any:
+    """A field of a tokenizer's output, with a row for each text. Anything else is left as it is."""
+    if not isinstance(prompts, Mapping):
+        return prompts
+    rows: Any = prompts.get(field)
+    rows = rows.tolist() if hasattr(rows, "tolist") else rows
+    return [rows] if isinstance(rows, list) and rows and isinstance(rows[0], int) else rows
 
 
 def read_prompts(prompts: Any, attention_mask: Any, model: Any) -> list[list[int]]:
@@ -21,13 +25,13 @@ def read_prompts(prompts: Any, attention_mask: Any, model: Any) -> list[list[int
             if name.startswith(("pixel_values", "input_features")):
                 raise StepError(f"the prompts come with {name}, but only text can run here")
         if attention_mask is None:
-            attention_mask = prompts.get("attention_mask")
-    rows = [token_ids("a prompt", row) for row in _rows("prompts", ids_of(prompts))]
+            attention_mask = batch_of(prompts, "attention_mask")
+    rows = [token_ids("a prompt", row) for row in _rows("prompts", batch_of(prompts))]
     if attention_mask is None:
         _warn_of_padding(rows, model)
         return rows
     masks = _rows("attention_mask", attention_mask)
-    if list(map(len, masks)) != list(map(len, rows)) or not set().union(*masks) <= {0, 1}:
+    if len(masks) != len(rows) or not all(map(_is_mask, masks, rows)):
         raise StepError("attention_mask must have a 0 or a 1 for each token of each prompt")
     return [list(compress(row, mask)) for row, mask in zip(rows, masks, strict=True)]
 
@@ -41,11 +45,12 @@ def _rows(name: str, batch: Any) -> list[Any]:
         )
     rows = [row.tolist() if hasattr(row, "tolist") else row for row in batch]
     if any(isinstance(row, int) for row in rows):
-        raise StepError(
-            f"{name} must have a list for each prompt; put a single prompt in a list, or give "
-            "the tokenizer a list of texts"
-        )
+        raise StepError(f"{name} must have a list for each prompt; put a single one in a list")
     return rows
+
+
+def _is_mask(mask: object, row: list[int]) -> bool:
+    return isinstance(mask, list | tuple) and len(mask) == mask.count(0) + mask.count(1) == len(row)
 
 
 def _warn_of_padding(rows: list[list[int]], model: Any) -> None:

@@ -1,5 +1,6 @@
 import json
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -74,7 +75,8 @@ def test_generate_explains_a_failure_in_one_line(options, message, tmp_path, cap
 
 def test_the_demo_runs_however_little_it_learns(capsys):
     assert main(["demo", "--seconds", "1"]) == 0
-    printed = capsys.readouterr().out
+    printed, log = capsys.readouterr()
+    assert "training" not in log
     assert "gave the same tokens" in printed
     assert "acceptance length" in printed
     assert "Qwen3.5-9B" in printed
@@ -83,6 +85,16 @@ def test_the_demo_runs_however_little_it_learns(capsys):
 def test_the_mtp_example(checkpoint, capsys):
     run_script("examples/qwen35_mtp.py", checkpoint, "one", "--device", "cpu", "--tokens", "6")
     assert answer(checkpoint, "<one>") in capsys.readouterr().out
+
+
+def test_the_mtp_example_stops_at_the_tokenizers_end_of_turn(checkpoint, tmp_path, capsys):
+    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    (first,) = greedy(tiny_model("qwen3_5_vision"), [tokenizer("<one>").input_ids], 1)[0]
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(first)
+    tokenizer.save_pretrained(tmp_path)
+    run_script("examples/qwen35_mtp.py", str(tmp_path), "one", "--device", "cpu", "--tokens", "6")
+    assert "\n1 tokens" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["own_drafter", "trtllm_worker"])

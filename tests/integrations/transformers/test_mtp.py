@@ -1,8 +1,9 @@
 import copy
+import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from hybridstate import ConfigError
 from hybridstate.integrations.transformers import CachedModel, generate, load_mtp
@@ -129,6 +130,70 @@ def test_missing_damaged_and_foreign_weights_are_named(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"broken")
     with pytest.raises(ConfigError, match="cannot read"):
         load_mtp(model, tmp_path / "model.safetensors")
+
+
+def assert_loads(head, model, *source, **options):
+    found = load_mtp(model, *source, **options).state_dict()
+    torch.testing.assert_close(found, head.state_dict(), rtol=0, atol=0)
+
+
+def test_the_files_read_are_those_that_transformers_reads(tmp_path):
+    head, folder = tiny_head("qwen3_5", "cpu"), tmp_path / "inner"
+    model = save_checkpoint(folder, "qwen3_5", head)
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: w * 2 for name, w in weights.items()}, folder / "old.safetensors")
+    assert_loads(head, model)
+    assert_loads(head, model, tmp_path, subfolder="inner")
+
+    (folder / "model.safetensors").rename(folder / "model.fp32.safetensors")
+    assert_loads(head, model, variant="fp32")
+    with pytest.raises(ConfigError, match="two files"):
+        load_mtp(model)
+    index = {"weight_map": dict.fromkeys(weights, "model.fp32.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert_loads(head, model)
+
+
+def test_the_revision_read_is_the_one_that_the_model_came_from(tmp_path):
+    repository, heads = tmp_path / "models--someone--tiny", {}
+    (repository / "refs").mkdir(parents=True)
+    for layers, branch in enumerate(["main", "older"], 1):
+        heads[branch], commit = tiny_head("qwen3_5", "cpu", layers), str(layers) * 40
+        folder = repository / "snapshots" / commit
+        save_checkpoint(folder, "qwen3_5", heads[branch])
+        weights = load_file(folder / "model.safetensors")
+        weights["model.norm.weight"] = weights["model.norm.weight"] + layers
+        save_file(weights, tmp_path / "changed", {"format": "pt"})
+        (tmp_path / "changed").replace(folder / "model.safetensors")
+        (repository / "refs" / branch).write_text(commit)
+    offline = {"cache_dir": tmp_path, "local_files_only": True}
+    for branch, head in heads.items():
+        model = transformers.Qwen3_5ForCausalLM.from_pretrained(
+            "someone/tiny", revision=branch, **offline
+        )
+        assert_loads(head, model, **offline)
+    assert_loads(heads["main"], model, revision="main", **offline)
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+@pytest.mark.parametrize("block", [(24, 24), (128, 128), (1, 1024)])
+def test_fp8_weights_are_multiplied_by_their_scales(block, one_by_one, tmp_path):
+    head, path = tiny_head("qwen3_next", "cpu"), tmp_path / "fp8.safetensors"
+    model = save_checkpoint(tmp_path, "qwen3_next", head, one_by_one)
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": list(block)}
+    weights = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in weights if name.startswith("mtp.") and "_proj" in name]:
+        sizes = zip(weights[name].shape[-2:], block, strict=True)
+        rows, columns = (torch.arange(size) // side for size, side in sizes)
+        grid = (*weights[name].shape[:-2], rows[-1] + 1, columns[-1] + 1)
+        weights[f"{name}_scale_inv"] = scales = 2.0 ** torch.randint(-8, -4, grid)
+        weights[name] = (weights[name] / scales[..., rows, :][..., columns]).to(torch.float8_e4m3fn)
+    save_file(weights, path)
+    found = load_mtp(model, path).state_dict()
+    torch.testing.assert_close(found, head.state_dict(), rtol=2**-4, atol=2**-15)
+    save_file({name: w for name, w in weights.items() if "scale" not in name}, path)
+    with pytest.raises(ConfigError, match="no floating-point scales"):
+        load_mtp(model, path)
 
 
 @pytest.mark.parametrize(
