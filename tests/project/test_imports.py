@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -58,6 +59,23 @@ def test_imports_point_down():
     assert set(upward) <= {LAZY}
 
 
+def test_no_imports_go_round_in_a_circle():
+    """Those inside a function or under TYPE_CHECKING count too."""
+
+    def module_of(parts):
+        while not (path := ROOT.joinpath(*parts)).is_dir() and not path.with_suffix(".py").exists():
+            parts = parts[:-1]
+        path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+        return path.relative_to(PACKAGE).as_posix()
+
+    graph = TopologicalSorter()
+    for file, name in imports():
+        if name[0] == "hybridstate" and (file, ".".join(name)) != LAZY:
+            graph.add(file, module_of(name))
+    graph.prepare()  # A CycleError names the files of a circle.
+    assert "errors.py" in graph.get_ready()
+
+
 def test_optional_packages_stay_in_their_places():
     assert not [
         (file, name[0])
@@ -71,7 +89,8 @@ def test_the_packages_imported_are_those_declared():
     declared = project["dependencies"] + project["optional-dependencies"]["transformers"]
     imported = {name[0] for _, name in imports()} - sys.stdlib_module_names - {"hybridstate"}
     imported.remove("sglang")  # it loads its plugin, and is no dependency of ours
-    assert imported <= {re.match(r"\w+", requirement)[0] for requirement in declared}
+    names = {re.match(r"\w+", requirement)[0] for requirement in declared}
+    assert imported == names | {"triton"}  # torch brings the Triton that suits its GPU
 
 
 def test_the_package_loads_its_names_when_they_are_used():
