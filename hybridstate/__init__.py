@@ -62,6 +62,10 @@ _PUBLIC_MODULES = ("kernels", "parallel")
 
 
 def __getattr__(name: str) -> Any:
+    if name == "generate":  # It needs transformers, so `import *` must not ask for it.
+        from hybridstate.integrations.transformers import generate
+
+        return generate
     if name in _PUBLIC_MODULES:
         return importlib.import_module(f"{__name__}.{name}")
     for module in _EXPORTING_MODULES if name in __all__ else ():
@@ -72,4 +76,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, *_PUBLIC_MODULES})
+    return sorted({*globals(), *__all__, *_PUBLIC_MODULES, "generate"})

@@ -1,5 +1,6 @@
 """An environment in which a packed engine imports, offline, and finds this checkout's plugin."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -51,8 +52,8 @@ def link_cuda_runtime(folder: Path) -> None:
     """SGLang builds a few kernels with -lcudart, a name that torch's copy of it lacks."""
     folder.mkdir(exist_ok=True)
     link = folder / "libcudart.so"
-    link.unlink(missing_ok=True)
-    link.symlink_to(Path(sysconfig.get_path("purelib"), "nvidia/cu13/lib/libcudart.so.13"))
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(Path(sysconfig.get_path("purelib"), "nvidia/cu13/lib/libcudart.so.13"))
 
 
 def environment(engine: str, folder: Path) -> dict[str, str]:

@@ -18,6 +18,7 @@ WHEELS = """
     pydantic==2.14.4 pydantic-core==2.50.5 python-multipart==0.0.37 pyzmq==27.3.0
     referencing==0.37.0 rpds-py==2026.9.1 setproctitle==1.3.8 sniffio==1.3.1 starlette==1.11.2
     typing-inspection==0.4.5 uvicorn==0.58.0 xgrammar==0.2.9 zstandard==0.26.0
+    soundfile==0.13.1 cffi==2.1.1 pycparser==3.12
 """
 LEFT_OUT = (
     "sglang/multimodal_gen/*",

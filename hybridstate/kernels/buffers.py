@@ -1,5 +1,6 @@
 """The tensors of a memory plan, and the back end that works on them."""
 
+import copy
 import importlib
 import importlib.util
 import os
@@ -12,6 +13,7 @@ import torch
 
 from hybridstate.config import CacheConfig
 from hybridstate.errors import CapacityError, ConfigError, StepError
+from hybridstate.kernels import hardware
 from hybridstate.kernels.traced import handle_of
 from hybridstate.memory import BufferSpec, MemoryPlan
 from hybridstate.mixers import Mixer
@@ -77,6 +79,12 @@ class Buffers:
             self[name].zero_()
         self["checkpoint_slots"].fill_(-1)
 
+    def replacing(self, tensors: dict[str, torch.Tensor]) -> "Buffers":
+        """Buffers that have these tensors, and share all the others."""
+        buffers = copy.copy(self)
+        vars(buffers).update(_tensors=self._tensors | tensors, prepared=None, launched={})
+        return buffers
+
     @property
     def mixer(self) -> Mixer:
         assert self.config.mixer is not None  # there is a layer, so there is a mixer
@@ -124,12 +132,12 @@ def _choose_backend(backend: str | None, device: torch.device) -> str:
         raise ConfigError(f"backend must be 'triton', 'torch' or None, not {backend!r}")
     if backend == "torch" or (backend is None and device.type == "cpu"):
         return "torch"
-    if importlib.util.find_spec("triton") is None:
+    if obstacle := _obstacle_to_triton(device):
         if backend == "triton":
-            raise ConfigError("backend='triton' needs Triton: pip install triton")
+            raise ConfigError(f"backend='triton' cannot run: {obstacle}, or pass backend='torch'")
         warnings.warn(
-            "Triton is not installed, so hybridstate runs its much slower torch code on this GPU; "
-            "pip install triton, or pass backend='torch' to choose this",
+            f"hybridstate runs its much slower torch code on {device}: {obstacle}, or pass "
+            "backend='torch' to choose this",
             RuntimeWarning,
             stacklevel=4,
         )
@@ -140,6 +148,15 @@ def _choose_backend(backend: str | None, device: torch.device) -> str:
             "is imported; change the device or that variable, or pass backend='torch'"
         )
     return "triton"
+
+
+def _obstacle_to_triton(device: torch.device) -> str | None:
+    """Why the Triton kernels cannot run there, with the cure."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; install a build of torch for this GPU, which brings it"
+    if hardware.describe(device).is_too_old:
+        return "this GPU has no bfloat16 tensor cores; use one of sm_80 (Ampere) or later"
+    return None
 
 
 def _checked(spec: BufferSpec, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

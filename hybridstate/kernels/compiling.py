@@ -3,6 +3,7 @@
 import torch
 
 from hybridstate.kernels import rows as table
+from hybridstate.kernels.backend import backend_of
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.rows import Accepted, Rows
 from hybridstate.mixers import MixerWeights
@@ -10,7 +11,7 @@ from hybridstate.mixers import MixerWeights
 
 def warmup(buffers: Buffers) -> None:
     """Compile all kernels now, for any strides and weights, so that no later call compiles."""
-    config, mixer, backend = buffers.config, buffers.config.mixer, buffers.kernels
+    config, mixer, backend = buffers.config, buffers.config.mixer, backend_of(buffers)
     if buffers.backend != "triton":
         return
     staged = torch.zeros_like(buffers["frame_rows"][:2])
@@ -37,7 +38,7 @@ def warmup(buffers: Buffers) -> None:
 
 def warm_layer(buffers: Buffers, rows: Rows) -> None:
     """Compile every form of a layer's kernels. `rows` is one row of padding, of every kind."""
-    config, mixer, backend = buffers.config, buffers.mixer, buffers.kernels
+    config, mixer, backend = buffers.config, buffers.mixer, backend_of(buffers)
     # Padding writes nothing, so one stretch of memory can stand for every tensor.
     memory = torch.zeros(
         mixer.conv_dim * mixer.conv_width, dtype=config.dtype, device=buffers.device

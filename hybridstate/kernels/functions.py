@@ -10,6 +10,7 @@ import torch
 from hybridstate.config import MAX_LENGTH
 from hybridstate.errors import CapacityError, StepError, whole_number
 from hybridstate.kernels import rows as table
+from hybridstate.kernels.backend import backend_of
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.checks import INDEX_DTYPES, check_parents, check_tensor
 from hybridstate.kernels.rows import Accepted, Rows
@@ -100,10 +101,10 @@ def begin(
     staged = _describe(buffers, slots, rings, widths.long(), final, num_tokens)
     kinds = table.WINDOWS | (table.PROMPT if may_prompt else 0)
     rows = Rows(torch.empty_like(staged[1:]), num_tokens, kinds, count if may_prompt else 0)
-    buffers.kernels.begin(buffers, staged, rows, False)
+    backend_of(buffers).begin(buffers, staged, rows, False)
     if parents is not None:
         rows = rows._replace(trees=True)
-        buffers.kernels.set_parents(buffers, rows, parents, True)
+        backend_of(buffers).set_parents(buffers, rows, parents, True)
     return rows
 
 
@@ -172,7 +173,7 @@ def keep(buffers: Buffers, rows: Rows, accepted: Accepted) -> None:
     """`commit`, once its arguments are known to be sound."""
     if not len(rows.table):
         return
-    backend = buffers.kernels
+    backend = backend_of(buffers)
     backend.accept(buffers, rows, accepted)
     if buffers.config.mixer is None:
         return
@@ -189,7 +190,7 @@ def fold(buffers: Buffers, slots: Tensor, *, rings: Tensor | None = None) -> Non
     rows = begin(buffers, slots, 0, rings=rings)
     if buffers.config.mixer is not None and len(slots):
         layers = range(len(buffers.config.layers))
-        buffers.kernels.fold(buffers, layers, rows._replace(kinds=table.FLUSH), None)
+        backend_of(buffers).fold(buffers, layers, rows._replace(kinds=table.FLUSH), None)
 
 
 def check(buffers: Buffers) -> None:

@@ -3,9 +3,10 @@
 import torch
 
 from hybridstate.kernels import rows as table
+from hybridstate.kernels.backend import backend_of
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.checks import check_convolution, check_gates, check_heads, output
-from hybridstate.kernels.rows import Rows
+from hybridstate.kernels.rows import LayerInputs, Rows
 from hybridstate.kernels.traced import trace, traceable
 from hybridstate.mixers import MixerWeights
 
@@ -29,7 +30,7 @@ def convolve(
     check_convolution(buffers, rows.num_tokens, weights, x)
     out = output(buffers, out, x.shape, (x,))
     if rows.num_tokens:
-        buffers.kernels.convolve(buffers, index, rows, weights, x, out)
+        backend_of(buffers).convolve(buffers, index, rows, weights, x, out)
     return out
 
 
@@ -116,7 +117,7 @@ def forward(
     out = output(buffers, out, shape, (x, a) if b is None else (x, a, b))
     if tokens:
         mixed = buffers["convolved"][:tokens]
-        buffers.kernels.convolve(buffers, index, rows, weights, x, mixed)
+        backend_of(buffers).convolve(buffers, index, rows, weights, x, mixed)
         _recur(buffers, index, rows, weights, (*mixer.split(mixed), a, b), out, after_convolve=True)
     return out
 
@@ -126,11 +127,11 @@ def _recur(
     index: int,
     rows: Rows,
     weights: MixerWeights,
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None],
+    inputs: LayerInputs,
     out: Tensor,
     after_convolve: bool,
 ) -> None:
     if rows.num_tokens and rows.kinds & table.WINDOWS:
-        buffers.kernels.verify(buffers, index, rows, weights, inputs, out, after_convolve)
+        backend_of(buffers).verify(buffers, index, rows, weights, inputs, out, after_convolve)
     if rows.num_tokens and rows.kinds & table.PROMPT:
-        buffers.kernels.prefill(buffers, index, rows, weights, inputs, out)
+        backend_of(buffers).prefill(buffers, index, rows, weights, inputs, out)

@@ -92,6 +92,10 @@ FAULTS = {
 }
 
 
+#: A layer's `(q, k, v, a, b)`. Mamba2 has no `b`.
+LayerInputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]
+
+
 class Rows(NamedTuple):
     """The rows of one step. `begin` makes them, and the other kernels take them."""
 

@@ -7,7 +7,6 @@ clears the slot or loads a state into it removes the seal without knowing, and o
 sealed slot copies the seal, which gives the mistake away.
 """
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ import torch
 from hybridstate.config import MAX_SLOTS, CacheConfig
 from hybridstate.errors import ConfigError, whole_number
 from hybridstate.kernels.buffers import Buffers, overlaps_itself
-from hybridstate.memory import BufferSpec, MemoryPlan, plan_slot_memory
+from hybridstate.memory import FAULT_ALARM, BufferSpec, MemoryPlan, plan_slot_memory
 
 Tensor = torch.Tensor
 
@@ -33,7 +32,7 @@ NO_OWNER, FOLDED = -1, -2
 SSM_ADDRESS, CONV_ADDRESS, GROUP = range(3)
 
 
-class Batch(NamedTuple):
+class SlotBatch(NamedTuple):
     """An engine's description of a step. Slots are `[groups, rows]`."""
 
     slots: Tensor
@@ -50,6 +49,9 @@ class Batch(NamedTuple):
     next_siblings: Tensor | None
     checkpoint_slots: Tensor | None
     checkpoint_positions: Tensor | None
+
+
+Batch = SlotBatch
 
 
 class Verdicts(NamedTuple):
@@ -106,7 +108,10 @@ class SlotBuffers(Buffers):
         #: Set by a kernel that finds a fault, in memory that the host can read without waiting.
         with torch.inference_mode(False):
             self.alarm = torch.zeros(
-                1, dtype=torch.int32, device="cpu", pin_memory=self.device.type == "cuda"
+                FAULT_ALARM.shape,
+                dtype=FAULT_ALARM.dtype,
+                device="cpu",
+                pin_memory=self.device.type == "cuda",
             )
         self.num_slots = self.num_groups = 0
         #: Per layer: its group, and these buffers with that layer's pools as `ssm` and `conv`.
@@ -155,14 +160,13 @@ class SlotBuffers(Buffers):
 
     def _with_pools(self, window: Tensor, state: Tensor) -> Buffers:
         """Repeating one layer's pools for all lets a layer's kernels index them as any others."""
-        layers, buffers = len(self.config.layers), copy.copy(self)
-        pools = {"conv": window, "ssm": state}
-        buffers._tensors = self._tensors | {
-            name: pool.as_strided((layers, *pool.shape), (0, *pool.stride()))
-            for name, pool in pools.items()
-        }
-        buffers.prepared, buffers.launched = None, {}
-        return buffers
+        layers = len(self.config.layers)
+        return self.replacing(
+            {
+                name: pool.as_strided((layers, *pool.shape), (0, *pool.stride()))
+                for name, pool in (("conv", window), ("ssm", state))
+            }
+        )
 
     def _pools(
         self, name: str, given: Iterable[Tensor], slot: tuple[int, ...], dtype: torch.dtype

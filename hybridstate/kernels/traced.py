@@ -3,6 +3,7 @@
 The graph sees buffers, managers and steps only as small CPU tensors, so new ones compile nothing.
 """
 
+import enum
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
@@ -20,6 +21,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _functions: dict[str, tuple[Callable[..., Any], list[str]]] = {}
 _owners: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _numbers = itertools.count()
+
+
+class Argument(enum.IntEnum):
+    """An op takes only lists of tensors and numbers. These say how to rebuild each argument."""
+
+    TENSOR = enum.auto()
+    WEIGHTS = enum.auto()
+    ROWS = enum.auto()
+    INTEGER = enum.auto()
+    REAL = enum.auto()
+    #: Buffers, a manager or a step, which is found again by its handle.
+    OWNER = enum.auto()
 
 
 def traceable(function: Function) -> Function:
@@ -48,34 +61,36 @@ def trace(
 
     The first is buffers or a manager. The result has this `shape`, and by default its dtype.
     """
-    layout, real = "", None
+    real = None
+    kinds: list[int] = []
     state: list[Tensor] = []
     tensors: list[Tensor | None] = []
     numbers: list[int] = []
     for value in arguments:
         if value is None or isinstance(value, Tensor):
-            layout += "t"
+            kinds.append(Argument.TENSOR.value)
             tensors.append(value)
         elif isinstance(value, MixerWeights):
-            layout += "w"
+            kinds.append(Argument.WEIGHTS.value)
             tensors += [value.conv_weight, value.A_log, value.dt_bias, value.conv_bias, value.D]
         elif isinstance(value, Rows):
-            layout += "r"
+            kinds.append(Argument.ROWS.value)
             state.append(value.table)
             numbers += [value.num_tokens, value.kinds, value.num_prompts]
             numbers += [int(value.trees), int(value.checkpoints)]
         elif isinstance(value, int):
-            layout += "n"
+            kinds.append(Argument.INTEGER.value)
             numbers.append(value)
         elif isinstance(value, float):
-            layout, real = layout + "f", value
+            kinds.append(Argument.REAL.value)
+            real = value
         else:
-            layout += "o"
+            kinds.append(Argument.OWNER.value)
             state.append(value.trace_handle)
     tensors = [None if tensor is None else tensor.detach() for tensor in tensors]
     dtype, device = dtype or arguments[0].config.dtype, arguments[0].device
     fresh = list(shape) if out is None else [0]
-    result = _call(name, layout, state, tensors, numbers, real, out, fresh, dtype, device)
+    result = _call(name, kinds, state, tensors, numbers, real, out, fresh, dtype, device)
     return result if out is None else out
 
 
@@ -86,7 +101,7 @@ def trace(
 )
 def _call(
     name: str,
-    layout: str,
+    kinds: Sequence[int],
     state: list[Tensor],
     tensors: Sequence[Tensor | None],
     numbers: Sequence[int],
@@ -99,16 +114,16 @@ def _call(
     held = iter(state)
     inputs: Any = iter(tensors)
     sizes: Any = iter(numbers)
-    unpack: dict[str, Callable[[], Any]] = {
-        "t": lambda: next(inputs),
-        "w": lambda: MixerWeights(*itertools.islice(inputs, 5)),
-        "r": lambda: Rows(next(held), *itertools.islice(sizes, 5)),
-        "n": lambda: next(sizes),
-        "f": lambda: real,
-        "o": lambda: _owners[int(next(held))],
+    unpack: dict[int, Callable[[], Any]] = {
+        Argument.TENSOR: lambda: next(inputs),
+        Argument.WEIGHTS: lambda: MixerWeights(*itertools.islice(inputs, 5)),
+        Argument.ROWS: lambda: Rows(next(held), *itertools.islice(sizes, 5)),
+        Argument.INTEGER: lambda: next(sizes),
+        Argument.REAL: lambda: real,
+        Argument.OWNER: lambda: _owners[int(next(held))],
     }
     function, names = _functions[name]
-    values = [*(unpack[letter]() for letter in layout), out]
+    values = [*(unpack[kind]() for kind in kinds), out]
     result = function(**dict(zip(names, values, strict=False)))
     if result is None or result is out:  # an op may not return one of its inputs
         return torch.empty(shape, dtype=dtype, device=device)

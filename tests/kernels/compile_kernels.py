@@ -1,10 +1,10 @@
 """Compiles every Triton kernel for a GPU that need not be there, and prints its shared memory.
 
-python -m tests.kernels.compile_kernels TARGET MIXER HEAD_SIZE [DTYPE [WIDTH]]
+python -m tests.kernels.compile_kernels --help
 """
 
+import argparse
 import json
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -23,23 +23,34 @@ from hybridstate import (
     SlotCacheManager,
 )
 from hybridstate.kernels import Buffers
+from hybridstate.kernels.hardware import Hardware
 
 
-def make_config(mixer, size, dtype="bfloat16", width=8):
-    size = int(size)
+def make_config(options):
+    size = options.size
     mixers = {
         "gdn": GatedDelta(1, 2, size, size),
+        "gdn-doubled": GatedDelta(1, 2, size, size, double_beta=True),
         "mamba": Mamba2(2, size, size),
         "kda": KimiDelta(2, size, size),
     }
-    sizes = {"max_step_tokens": 64, "num_pages": 16, "attention": Attention([1], 1, size)}
-    return CacheConfig(mixers[mixer], [0], 1, int(width), getattr(torch, dtype), **sizes)
+    return CacheConfig(
+        mixers[options.mixer],
+        [0],
+        max_requests=1,
+        max_width=options.width,
+        dtype=getattr(torch, options.dtype),
+        max_step_tokens=64,
+        num_pages=16,
+        attention=Attention([1], 1, size),
+        **({"history": options.history} if options.history else {}),
+    )
 
 
-def compile_all(target, config):
-    """Each kernel's shared memory, for the first of its variants that `warmup` launches."""
-    cuda = target.startswith("sm_")
-    gpu = GPUTarget("cuda", int(target[3:]), 32) if cuda else GPUTarget("hip", target, 64)
+def compile_all(target, config, every_form=False):
+    """The most shared memory of each kernel, over the first form or all that `warmup` launches."""
+    capability = int(target[3:]) if target.startswith("sm_") else None
+    gpu = GPUTarget("cuda", capability, 32) if capability else GPUTarget("hip", target, 64)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: gpu,
@@ -50,14 +61,16 @@ def compile_all(target, config):
     shared, run = {}, triton.runtime.JITFunction.run
 
     def only_compile(kernel, *arguments, **options):
-        if kernel.__name__ not in shared:
+        name = kernel.__name__
+        if every_form or name not in shared:
             compiled = run(kernel, *arguments, **options | {"warmup": True})
-            assert compiled.asm["cubin" if cuda else "hsaco"]
-            shared[kernel.__name__] = compiled.metadata.shared
+            assert compiled.asm["cubin" if capability else "hsaco"]
+            shared[name] = max(compiled.metadata.shared, shared.get(name, 0))
 
     with (
         mock.patch.object(triton.runtime.JITFunction, "run", only_compile),
         mock.patch("hybridstate.kernels.buffers._choose_backend", return_value="triton"),
+        mock.patch("hybridstate.kernels.hardware.describe", return_value=Hardware(capability, 132)),
     ):
         for rollback in ("ring", "snapshot"):
             HybridCacheManager(replace(config, rollback=rollback), "cpu").warmup(heads=8)
@@ -68,4 +81,13 @@ def compile_all(target, config):
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_all(sys.argv[1], make_config(*sys.argv[2:]))))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", help="such as sm_90 or gfx942")
+    parser.add_argument("mixer", choices=["gdn", "gdn-doubled", "mamba", "kda"])
+    parser.add_argument("size", type=int, help="of a key head and a value head")
+    parser.add_argument("dtype", nargs="?", default="bfloat16")
+    parser.add_argument("width", nargs="?", type=int, default=8)
+    parser.add_argument("--history", type=int)
+    parser.add_argument("--every-form", action="store_true", help="not only each kernel's first")
+    options = parser.parse_args()
+    print(json.dumps(compile_all(options.target, make_config(options), options.every_form)))

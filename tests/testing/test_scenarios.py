@@ -111,4 +111,4 @@ except ConfigError as error:
     print(error)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "pip install triton" in done.stdout, done.stderr
+    assert "Triton is not installed" in done.stdout, done.stderr

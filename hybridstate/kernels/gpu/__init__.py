@@ -4,7 +4,7 @@ from hybridstate.kernels.gpu.convolution import convolve
 from hybridstate.kernels.gpu.cursors import accept, begin, set_parents, start_run
 from hybridstate.kernels.gpu.prefill import prefill
 from hybridstate.kernels.gpu.slot_begin import begin_slots
-from hybridstate.kernels.gpu.slot_commit import accept_slots, look_at_slots, write_slots
+from hybridstate.kernels.gpu.slot_commit import accept_slots, plan_folds, write_slots
 from hybridstate.kernels.gpu.states import (
     adopt,
     checkpoint,
@@ -13,6 +13,8 @@ from hybridstate.kernels.gpu.states import (
     restore_snapshots,
 )
 from hybridstate.kernels.gpu.verify import verify
+
+look_at_slots = plan_folds
 
 __all__ = [
     "accept",
@@ -24,7 +26,7 @@ __all__ = [
     "convolve",
     "fold",
     "gather_paths",
-    "look_at_slots",
+    "plan_folds",
     "prefill",
     "restore_snapshots",
     "set_parents",

@@ -1,4 +1,7 @@
-"""The causal convolution, whose last inputs sit in a ring under the request's cursor."""
+"""The causal convolution, whose last inputs sit in a ring under the request's cursor.
+
+It is a kernel of its own because, inside verify, every value head would convolve its q and k again.
+"""
 
 from typing import NamedTuple
 
@@ -10,6 +13,7 @@ from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu import tuning
 from hybridstate.kernels.gpu.arithmetic import both, narrow, silu, widen, wrapped
+from hybridstate.kernels.gpu.internals import number
 from hybridstate.kernels.gpu.launch import Marks, Pool, kernel, launch, launch_often, prepared
 from hybridstate.kernels.gpu.overlap import await_previous
 from hybridstate.kernels.gpu.table import (
@@ -22,20 +26,11 @@ from hybridstate.kernels.gpu.table import (
     parent_of,
     zero_padding,
 )
-from hybridstate.kernels.gpu.views import (
-    View,
-    aligned,
-    block,
-    element,
-    load_float,
-    number,
-    start,
-    view,
-)
+from hybridstate.kernels.gpu.views import View, aligned, block, element, load_float, start, view
 from hybridstate.kernels.rows import Rows
 from hybridstate.mixers import MixerWeights
 
-#: Tokens of a chain, and nodes of a tree, whose inputs are loaded together.
+#: Foldable of a chain, and nodes of a tree, whose inputs are loaded together.
 RUN, TREE_RUN = tl.constexpr(8), tl.constexpr(4)
 
 

@@ -7,9 +7,10 @@ import triton.language as tl
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu.arithmetic import count_bits
+from hybridstate.kernels.gpu.internals import number
 from hybridstate.kernels.gpu.launch import kernel, launch_often, prepared
 from hybridstate.kernels.gpu.table import ancestors, row_fields
-from hybridstate.kernels.gpu.views import ABSENT, View, load_index, number, start, view
+from hybridstate.kernels.gpu.views import View, is_given, load_index, start, view
 from hybridstate.kernels.rows import Accepted, Rows
 
 BLOCK = tl.constexpr(256)
@@ -130,7 +131,7 @@ def accepted_path(
     fields: tl.tensor, counts: View, leaves: View, slots: View, entry: tl.tensor, listed: tl.tensor
 ) -> tl.tuple:
     """The nodes that a row's `entry` keeps, one bit each, and the faults in that entry."""
-    has_counts, has_leaves = counts.address != ABSENT, leaves.address != ABSENT
+    has_counts, has_leaves = is_given(counts), is_given(leaves)
     accepted = load_index(counts, entry, 0, listed)
     leaf = tl.where(has_leaves, load_index(leaves, entry, 0, listed), accepted - 1)
     shape = tl.load(fields + table.SHAPE)
@@ -145,7 +146,7 @@ def accepted_path(
     faults = tl.where((in_range == 0) | disagree, table.BAD_COUNT, 0)
     faults |= tl.where((shape == table.TREE) & (has_leaves == 0), table.TREE_BY_COUNTS, 0)
     misplaced = load_index(slots, entry, 0, listed) != tl.load(fields + table.SLOT)
-    return path, faults | tl.where((slots.address != ABSENT) & misplaced, table.WRONG_SLOT, 0)
+    return path, faults | tl.where(is_given(slots) & misplaced, table.WRONG_SLOT, 0)
 
 
 @kernel

@@ -24,7 +24,7 @@ from hybridstate.kernels.gpu.overlap import prefetch
 from hybridstate.kernels.gpu.views import View, block
 
 
-class Ring(NamedTuple):
+class RingPointers(NamedTuple):
     """Pointers to one head's ring. `folded` points at its cursors."""
 
     d: Any
@@ -33,8 +33,8 @@ class Ring(NamedTuple):
     folded: Any
 
 
-class Tokens(NamedTuple):
-    """Tokens ready to fold: `S ← S·total + (d·to_end)ᵀ keys`."""
+class Foldable(NamedTuple):
+    """Foldable ready to fold: `S ← S·total + (d·to_end)ᵀ keys`."""
 
     keys: Any
     to_end: Any
@@ -118,10 +118,10 @@ def round_tile(
 @triton.jit
 def head_ring(
     pool: Pool, layer: tl.tensor, ring: tl.tensor, head: tl.tensor, C: tl.constexpr
-) -> Ring:
+) -> RingPointers:
     SHARED: tl.constexpr = C.history + C.width
     G: tl.constexpr = C.K if C.channel_decay else 1
-    return Ring(
+    return RingPointers(
         block(pool.ring_d, layer, ring, C.d_dtype, C.aligned) + head * (C.history * C.V),
         block(pool.ring_k, layer, ring, C.dtype, C.aligned)
         + head // (C.HV // C.H) * (SHARED * C.K),
@@ -133,7 +133,7 @@ def head_ring(
 
 @triton.jit
 def d_entries(
-    ring: Ring,
+    ring: RingPointers,
     position: tl.tensor,
     offset: tl.tensor,
     lane: tl.tensor,
@@ -147,7 +147,9 @@ def d_entries(
 
 
 @triton.jit
-def k_entries(ring: Ring, position: tl.tensor, offset: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def k_entries(
+    ring: RingPointers, position: tl.tensor, offset: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
     """Pointers `[entries, BK]`, for a column of offsets."""
     # Sibling programs share k and g, so a new window must not land on what one has yet to fold.
     entry = wrapped(position, offset, C.history + C.width)
@@ -155,21 +157,27 @@ def k_entries(ring: Ring, position: tl.tensor, offset: tl.tensor, C: tl.constexp
 
 
 @triton.jit
-def g_entries(ring: Ring, position: tl.tensor, offset: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def g_entries(
+    ring: RingPointers, position: tl.tensor, offset: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
     G: tl.constexpr = C.K if C.channel_decay else 1
     entry = wrapped(position, offset, C.history + C.width)
     return ring.g + (entry * G + tl.arange(0, C.BG)[None, :])
 
 
 @triton.jit
-def load_folded(ring: Ring, first_lane: tl.tensor) -> tl.tensor:
+def load_folded(ring: RingPointers, first_lane: tl.tensor) -> tl.tensor:
     """The position up to which these rows of the state are folded."""
     return tl.load(ring.folded + first_lane // memory.CURSOR_ROWS)
 
 
 @triton.jit
 def store_folded(
-    ring: Ring, first_lane: tl.tensor, end_lane: tl.tensor, position: tl.tensor, C: tl.constexpr
+    ring: RingPointers,
+    first_lane: tl.tensor,
+    end_lane: tl.tensor,
+    position: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     tl.debug_barrier()  # every warp has read the old cursor, and has written its tiles
     cursor = tl.arange(0, 16)
@@ -189,18 +197,22 @@ def sum_decays(chosen: tl.tensor, g: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def to_fold(keys: tl.tensor, g: tl.tensor, C: tl.constexpr) -> Tokens:
+def to_fold(keys: tl.tensor, g: tl.tensor, C: tl.constexpr) -> Foldable:
     """Consecutive tokens, with each one's decay to the last. Per channel, the keys take it in."""
     token = tl.arange(0, g.shape[0])
     to_end = tl.exp(sum_decays(token[None, :] > token[:, None], g, C))
     if C.channel_decay:
-        return Tokens(split(widen(keys) * to_end, C.fine_parts), 1.0, state_decay(steady_sum(g, 0)))
+        return Foldable(
+            split(widen(keys) * to_end, C.fine_parts), 1.0, state_decay(steady_sum(g, 0))
+        )
     else:
-        return Tokens(split(keys, 3), tl.trans(to_end), state_decay(steady_sum(g, None)))
+        return Foldable(split(keys, 3), tl.trans(to_end), state_decay(steady_sum(g, None)))
 
 
 @triton.jit
-def load_history(ring: Ring, folded: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def load_history(
+    ring: RingPointers, folded: tl.tensor, length: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
     """The keys and `g` of the tokens that are not folded yet."""
     entry = tl.arange(0, C.BH)[:, None]
     live = entry < length
@@ -210,7 +222,7 @@ def load_history(ring: Ring, folded: tl.tensor, length: tl.tensor, C: tl.constex
 
 @triton.jit
 def load_history_d(
-    ring: Ring,
+    ring: RingPointers,
     folded: tl.tensor,
     length: tl.tensor,
     lane: tl.tensor,
@@ -223,7 +235,9 @@ def load_history_d(
 
 
 @triton.jit
-def prefetch_history_d(ring: Ring, folded: tl.tensor, length: tl.tensor, C: tl.constexpr) -> None:
+def prefetch_history_d(
+    ring: RingPointers, folded: tl.tensor, length: tl.tensor, C: tl.constexpr
+) -> None:
     """Whole entries at once: tiles would fetch them from memory in short pieces."""
     entry = wrapped(folded, 0, C.history)
     prefetch(ring.d + entry * C.V, tl.minimum(length, C.history - entry) * C.V, C)
@@ -231,7 +245,7 @@ def prefetch_history_d(ring: Ring, folded: tl.tensor, length: tl.tensor, C: tl.c
 
 
 @triton.jit
-def fold_tile(tile: tl.tensor, d: tl.tensor, tokens: Tokens, C: tl.constexpr) -> tl.tensor:
+def fold_tile(tile: tl.tensor, d: tl.tensor, tokens: Foldable, C: tl.constexpr) -> tl.tensor:
     """The float32 tile after these tokens. The old one is added last: tensor cores truncate."""
     update = dot(split(widen(d) * tokens.to_end, C.fine_parts), tokens.keys)
     return tl.fma(widen(tile), tokens.total, update)

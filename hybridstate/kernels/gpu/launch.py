@@ -1,7 +1,6 @@
 """What every launch shares: the compile-time shape of a cache, and its buffers."""
 
 import inspect
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,9 +10,9 @@ import triton
 import triton.language as tl
 
 from hybridstate.errors import ConfigError
-from hybridstate.kernels import rounding
+from hybridstate.kernels import hardware, rounding
 from hybridstate.kernels.buffers import Buffers
-from hybridstate.kernels.gpu.overlap import can_overlap, share_processors
+from hybridstate.kernels.gpu import internals
 from hybridstate.kernels.gpu.views import NOTHING, View, aligned, view
 from hybridstate.memory import (
     CURSOR_ROWS,
@@ -22,7 +21,6 @@ from hybridstate.memory import (
     prompt_chunk,
     solve_parts,
 )
-from hybridstate.mixers import GatedDelta, KimiDelta, Mamba2
 
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 REMEMBERED_LAUNCHES = 4096
@@ -71,6 +69,7 @@ class Shape:
     snapshots: bool
     aligned: bool  # the buffers are
     overlap: bool  # the GPU can start a kernel before the last one ends
+    roomy: bool  # the GPU has as much shared memory as an H100
 
 
 class Pool(NamedTuple):
@@ -108,12 +107,12 @@ def prepared(buffers: Buffers) -> Prepared:
         config, faults = buffers.config, buffers["faults"]
         pool = Pool(*(view(buffers[name]) if name in buffers else NOTHING for name in Pool._fields))
         slots = view(buffers["checkpoint_slots"]) if "checkpoint_slots" in buffers else NOTHING
-        sizes = 16 * (config.checkpoint_interval or 0), 16 * checkpoint_marks(config)
+        sizes = [
+            internals.SCALE * size
+            for size in (config.checkpoint_interval or 0, checkpoint_marks(config))
+        ]
         cursors = view(buffers["committed"]), view(buffers["owed"]), view(faults), view(faults[-1:])
-        on_gpu = buffers.device.type == "cuda"
-        processors = (
-            torch.cuda.get_device_properties(buffers.device).multi_processor_count if on_gpu else 1
-        )
+        processors = hardware.describe(buffers.device).processors
         shape: Any = _shape(buffers) if config.mixer is not None else None
         buffers.prepared = Prepared(shape, pool, Marks(slots, *sizes), cursors, processors)
     return buffers.prepared
@@ -121,12 +120,11 @@ def prepared(buffers: Buffers) -> Prepared:
 
 def _shape(buffers: Buffers) -> Shape:
     config, mixer, power = buffers.config, buffers.mixer, triton.next_power_of_2
-    dt_low, dt_high = mixer.dt_limit if isinstance(mixer, Mamba2) else (0.0, math.inf)
+    gates, gpu = mixer.gates, hardware.describe(buffers.device)
     fraction_bits, least_step = rounding.SPACING.get(config.state_dtype, (0, 0.0))
     exact = has_low_parts(config)
-    doubled = isinstance(mixer, GatedDelta) and mixer.double_beta
     # With beta near 2 and equal keys, rounding errors alternate in sign instead of dying out.
-    parts = 1 if not exact else 3 if config.dtype == torch.float32 or doubled else 2
+    parts = 1 if not exact else 3 if config.dtype == torch.float32 or gates.overshoots else 2
     lines = ["ssm", "conv_ring", "ring_d", "ring_k", "snapshots", *["ring_g"] * mixer.channel_decay]
     return Shape(
         H=mixer.key_heads,
@@ -148,10 +146,10 @@ def _shape(buffers: Buffers) -> Shape:
         BH=max(16, power(config.history)),
         delta_rule=mixer.delta_rule,
         channel_decay=mixer.channel_decay,
-        beta_scale=2.0 if doubled else 1.0,
-        dt_low=dt_low,
-        dt_high=min(dt_high, 3e38),
-        gate_bound=(mixer.gate_lower_bound or 0.0) if isinstance(mixer, KimiDelta) else 0.0,
+        beta_scale=gates.beta_scale,
+        dt_low=gates.dt_limit[0],
+        dt_high=min(gates.dt_limit[1], 3e38),
+        gate_bound=gates.lower_bound or 0.0,
         dtype=DTYPES[config.dtype],
         state_dtype=DTYPES[config.state_dtype],
         d_dtype=tl.float32 if exact else tl.bfloat16,
@@ -163,7 +161,8 @@ def _shape(buffers: Buffers) -> Shape:
         least_step=least_step,
         snapshots=config.rollback == "snapshot",
         aligned=aligned(*(buffers[name] for name in lines if name in buffers)),
-        overlap=can_overlap(),
+        overlap=gpu.can_overlap,
+        roomy=gpu.is_roomy,
     )
 
 
@@ -198,18 +197,21 @@ def launch(
 def launch_often(
     buffers: Buffers, function: Any, grid: tuple[int, ...], *args: Any, **options: Any
 ) -> None:
-    """`launch` for a kernel of every step. `args` are plain values, and decide its `options`.
+    """`launch` for a kernel of every step, which remembers the kernel's compiled form.
 
-    Triton takes longer to find a kernel's form than to launch it, and steps repeat themselves.
+    `args` must be plain values, and must decide the `options`.
     """
+    if not internals.IS_TESTED_RELEASE:
+        launch(buffers, function, grid, *args, **options)
+        return
     known, call = buffers.launched, (function.fn, args)
     if (compiled := known.get(call)) and _is_current(buffers.device):
-        return compiled[(*grid, 1, 1)](*args)
+        return internals.launch_compiled(compiled, grid, args)
     if len(known) >= REMEMBERED_LAUNCHES:
         known.clear()
     known[call] = compiled = launch(buffers, function, grid, *args, **options)
     if compiled and options.get("overlap"):
-        share_processors(compiled)
+        internals.share_processors(compiled)
 
 
 def _is_current(device: torch.device) -> bool:

@@ -14,10 +14,11 @@ from hybridstate.kernels.gpu.arithmetic import divide, softplus, widen
 from hybridstate.kernels.gpu.overlap import prefetch_lines
 from hybridstate.kernels.gpu.table import Row
 from hybridstate.kernels.gpu.views import View, element, load_float, view
+from hybridstate.kernels.rows import LayerInputs
 from hybridstate.mixers import MixerWeights
 
 
-class Inputs(NamedTuple):
+class InputViews(NamedTuple):
     q: View
     k: View
     v: View
@@ -28,12 +29,12 @@ class Inputs(NamedTuple):
     D: View
 
 
-def input_views(tensors: tuple, weights: MixerWeights) -> Inputs:
+def input_views(tensors: LayerInputs, weights: MixerWeights) -> InputViews:
     q, k, v, a, b = tensors
     dt_bias: torch.Tensor = weights.dt_bias
     if dt_bias.numel() > v.shape[1]:  # one decay per key channel
         a, dt_bias = a.view(len(a), *k.shape[1:]), dt_bias.view(k.shape[1:])
-    return Inputs(*map(view, (q, k, v, a, b, weights.A_log, dt_bias, weights.D)))
+    return InputViews(*map(view, (q, k, v, a, b, weights.A_log, dt_bias, weights.D)))
 
 
 @triton.jit
@@ -75,7 +76,7 @@ def load_values(
 
 @triton.jit
 def prefetch_inputs(
-    inputs: Inputs, row: Row, head: tl.tensor, C: tl.constexpr, ALIGNED: tl.constexpr
+    inputs: InputViews, row: Row, head: tl.tensor, C: tl.constexpr, ALIGNED: tl.constexpr
 ) -> None:
     """Ask for a window's q, k and v. The L2 cache stays right even if they are not written yet."""
     node = tl.arange(0, C.BT)[:, None]
@@ -87,7 +88,7 @@ def prefetch_inputs(
 
 @triton.jit
 def load_decay(
-    inputs: Inputs, token: tl.tensor, head: tl.tensor, exists: tl.tensor, C: tl.constexpr
+    inputs: InputViews, token: tl.tensor, head: tl.tensor, exists: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
     """`g` and `dt`, `[tokens, BG]`, for a column of tokens. Absent ones do not decay."""
     channel = tl.arange(0, C.BG)[None, :]
@@ -104,7 +105,7 @@ def load_decay(
 
 @triton.jit
 def load_strength(
-    inputs: Inputs,
+    inputs: InputViews,
     token: tl.tensor,
     head: tl.tensor,
     exists: tl.tensor,

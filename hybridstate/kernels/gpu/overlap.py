@@ -1,38 +1,8 @@
 """Hiding waits on NVIDIA's recent GPUs: kernels that start early, and fetching ahead."""
 
-import ctypes
-import functools
-from typing import Any
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
-from hybridstate.kernels.gpu.arithmetic import INTERPRETED
-
-PREFERRED_SHARED_MEMORY_CARVEOUT = 9  # of the driver's function attributes
-
-
-def can_overlap() -> bool:
-    if INTERPRETED:
-        return False
-    target = triton.runtime.driver.active.get_current_target()
-    return target.backend == "cuda" and target.arch >= 90
-
-
-def share_processors(compiled: Any) -> None:
-    """Ask for the same split of L1 and shared memory as the kernels that this one overlaps.
-
-    A multiprocessor changes its split only when idle, so they would crowd onto the other ones.
-    It is a hint: if the driver refuses it, only time is lost.
-    """
-    handle = ctypes.c_void_p(compiled.function)
-    _driver().cuFuncSetAttribute(handle, PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
 
 
 @triton.jit

@@ -21,7 +21,7 @@ from hybridstate.kernels.gpu.arithmetic import (
     widen,
 )
 from hybridstate.kernels.gpu.history import (
-    Tokens,
+    Foldable,
     fold_tile,
     head_ring,
     head_state,
@@ -38,7 +38,7 @@ from hybridstate.kernels.gpu.history import (
 )
 from hybridstate.kernels.gpu.launch import Marks, Pool, kernel, launch, prepared
 from hybridstate.kernels.gpu.mixer import (
-    Inputs,
+    InputViews,
     input_views,
     key_factors,
     key_lines,
@@ -57,7 +57,7 @@ from hybridstate.kernels.gpu.window import (
     squared_norms,
     substitute,
 )
-from hybridstate.kernels.rows import Rows
+from hybridstate.kernels.rows import LayerInputs, Rows
 from hybridstate.mixers import MixerWeights
 
 # The workspace's matrices, then its numbers per token.
@@ -122,7 +122,7 @@ def _scalars(work: Workspace, head: tl.tensor, WHICH: tl.constexpr, token: tl.te
 def _solve_chunks(
     rows: View,
     count: tl.int32,
-    inputs: Inputs,
+    inputs: InputViews,
     work: Workspace,
     C: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -172,7 +172,7 @@ def _scan_chunks(
     layer: tl.int32,
     rows: View,
     count: tl.int32,
-    inputs: Inputs,
+    inputs: InputViews,
     work: Workspace,
     out: View,
     C: tl.constexpr,
@@ -219,7 +219,7 @@ def _scan_chunks(
             else:
                 k, q = split(keys, 3), split(queries, 3)
                 to_end = tl.load(_scalars(work, head, TO_END, tokens), kept, 0.0)
-                folding = Tokens(k, to_end, tl.load(_scalars(work, head, TOTAL, first)))
+                folding = Foldable(k, to_end, tl.load(_scalars(work, head, TOTAL, first)))
 
             before = split(state, C.parts)
             result = dot(before, transposed(q))
@@ -259,7 +259,7 @@ def prefill(
     layer: int,
     rows: Rows,
     weights: MixerWeights,
-    inputs: tuple,
+    inputs: LayerInputs,
     out: torch.Tensor,
 ) -> None:
     C, pool, marks, *_ = prepared(buffers)

@@ -15,9 +15,10 @@ from hybridstate import config
 from hybridstate.kernels import rows as table
 from hybridstate.kernels import slots as engine
 from hybridstate.kernels.gpu.history import head_ring, head_state
+from hybridstate.kernels.gpu.internals import SCALE, number
 from hybridstate.kernels.gpu.launch import Pool, kernel, launch
 from hybridstate.kernels.gpu.seals import (
-    Books,
+    BookViews,
     all_groups,
     any_of,
     are_tied,
@@ -30,8 +31,8 @@ from hybridstate.kernels.gpu.seals import (
     slot_in,
 )
 from hybridstate.kernels.gpu.states import move_window
-from hybridstate.kernels.gpu.views import ABSENT, View, block, load_index, number, start, view
-from hybridstate.kernels.slots import Batch, SlotBuffers, Tables
+from hybridstate.kernels.gpu.views import View, block, is_given, load_index, start, view
+from hybridstate.kernels.slots import SlotBatch, SlotBuffers, Tables
 
 NEIGHBOURS = tl.constexpr(256)
 FILLED = tl.constexpr(2048)
@@ -39,7 +40,7 @@ NODES = tl.constexpr(config.MAX_WIDTH)
 
 
 class BatchViews(NamedTuple):
-    """The tensors of a `Batch`, and its numbers, which are sent as a view's are."""
+    """The tensors of a `SlotBatch`, and its numbers, which are sent as a view's are."""
 
     slots: View
     rings: View
@@ -74,11 +75,11 @@ class Claim(NamedTuple):
 def _offset(batch: BatchViews, entry: tl.tensor) -> tl.tensor:
     """Where a row's tokens start. The entry after the last row is where they all end."""
     given = load_index(batch.offsets, entry, 0, entry <= number(batch.num_rows))
-    return tl.where(batch.offsets.address == ABSENT, entry * number(batch.width), given)
+    return tl.where(is_given(batch.offsets), given, entry * number(batch.width))
 
 
 @triton.jit
-def _read_claim(books: Books, batch: BatchViews, entry: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _read_claim(books: BookViews, batch: BatchViews, entry: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """A row as it is given, whether it is a request's, and its faults of range."""
     slots, named, in_pools = load_slots(books, batch.slots, entry)
     ring, length = (
@@ -87,7 +88,7 @@ def _read_claim(books: Books, batch: BatchViews, entry: tl.tensor, C: tl.constex
     )
     first, end = _offset(batch, entry), _offset(batch, entry + 1)
     flags = start(batch.final, tl.int8) + entry * number(batch.final.outer)
-    final = (tl.load(flags, batch.final.address != ABSENT, 0) != 0) | (batch.all_final != 0)
+    final = (tl.load(flags, is_given(batch.final), 0) != 0) | (batch.all_final != 0)
     width = end - first
     sound = in_pools & (ring >= 0) & (ring < number(books.num_rings))
     sound &= (first >= 0) & (width >= 0) & (end <= number(batch.num_tokens))
@@ -108,7 +109,7 @@ def _read_claim(books: Books, batch: BatchViews, entry: tl.tensor, C: tl.constex
 
 @triton.jit
 def _scan_neighbours(
-    books: Books, batch: BatchViews, entry: tl.tensor, claim: Claim, C: tl.constexpr
+    books: BookViews, batch: BatchViews, entry: tl.tensor, claim: Claim, C: tl.constexpr
 ) -> tl.tuple:
     """Whether another row has the same ring or slot; and the prompts and chunks before this one.
 
@@ -132,7 +133,7 @@ def _scan_neighbours(
 
 @triton.jit
 def _judge_ring(
-    pool: Pool, books: Books, claim: Claim, sound: tl.tensor, C: tl.constexpr
+    pool: Pool, books: BookViews, claim: Claim, sound: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
     """Whether the ring starts afresh from the slot; and else, the fault if it cannot go on."""
     ring = tl.where(sound, claim.ring, 0)
@@ -154,7 +155,7 @@ def _fill(target: tl.tensor, COUNT: tl.constexpr, value: tl.tensor) -> None:
 
 
 @triton.jit
-def _restart(pool: Pool, books: Books, layer: tl.tensor, claim: Claim, C: tl.constexpr) -> None:
+def _restart(pool: Pool, books: BookViews, layer: tl.tensor, claim: Claim, C: tl.constexpr) -> None:
     """Empty one layer's ring. It goes on from the slot, or from zero if there are no tokens yet."""
     own, group = layer_pool(pool, books, layer)
     slot, length = slot_in(claim.slots, group), claim.length.to(tl.int32)
@@ -177,7 +178,7 @@ def _node_value(values: tl.tensor, node: tl.tensor) -> tl.tensor:
 def _read_tree(batch: BatchViews, entry: tl.tensor, width: tl.tensor) -> tl.tuple:
     """Each node's mask of ancestors, from parents or from links; and whether they form a tree."""
     nodes = tl.arange(0, NODES)
-    exists, linked = nodes < width, batch.first_children.address != ABSENT
+    exists, linked = nodes < width, is_given(batch.first_children)
     children = load_index(batch.first_children, entry, nodes, exists)
     siblings = load_index(batch.next_siblings, entry, nodes, exists)
     parents = load_index(batch.parents, entry, nodes, exists)
@@ -194,7 +195,7 @@ def _read_tree(batch: BatchViews, entry: tl.tensor, width: tl.tensor) -> tl.tupl
 
 @triton.jit
 def _write_row(
-    books: Books,
+    books: BookViews,
     batch: BatchViews,
     tables: View,
     entry: tl.tensor,
@@ -230,7 +231,7 @@ def _write_row(
     tl.store(at + table.CHECKPOINT_SLOT, claim.checkpoint_slots, exists)
 
     shape = tl.full((), table.CHAIN, tl.int32)
-    has_tree = (batch.parents.address != ABSENT) | (batch.first_children.address != ABSENT)
+    has_tree = is_given(batch.parents) | is_given(batch.first_children)
     if has_tree & (kind == table.VERIFY):
         masks, is_tree = _read_tree(batch, entry, width.to(tl.int32))
         nodes = tl.arange(0, NODES)[None, :]
@@ -242,7 +243,7 @@ def _write_row(
 
 
 @triton.jit
-def _move_cursors(books: Books, claim: Claim, kind: tl.tensor, ticket: tl.tensor) -> None:
+def _move_cursors(books: BookViews, claim: Claim, kind: tl.tensor, ticket: tl.tensor) -> None:
     end = claim.length + tl.where(claim.final, claim.width, 0)
     tl.store(start(books.committed, tl.int32) + claim.ring, end)
     # A window's tokens stay in the ring until the next step, but a prompt's go into the state.
@@ -254,7 +255,7 @@ def _move_cursors(books: Books, claim: Claim, kind: tl.tensor, ticket: tl.tensor
 @kernel
 def _begin_slots(
     pool: Pool,
-    books: Books,
+    books: BookViews,
     batch: BatchViews,
     tables: View,
     first_ticket: tl.int32,
@@ -286,7 +287,7 @@ def _begin_slots(
         report(books, claim.ring, faults)
 
 
-def begin_slots(buffers: SlotBuffers, tables: Tables, batch: Batch) -> None:
+def begin_slots(buffers: SlotBuffers, tables: Tables, batch: SlotBatch) -> None:
     """Fill the tables from the engine's batch, and restart each ring that is not its slot's."""
     C, pool, books = slot_arguments(buffers)
     given = batch._asdict() | {"final": None if isinstance(batch.final, bool) else batch.final}
@@ -294,7 +295,7 @@ def begin_slots(buffers: SlotBuffers, tables: Tables, batch: Batch) -> None:
     numbers = batch.final is True, count, batch.width, batch.num_tokens
     views = BatchViews(
         *(view(given[name], torch.int64) for name in BatchViews._fields[: -len(numbers)]),
-        *(16 * size for size in numbers),
+        *(SCALE * size for size in numbers),
     )
     grid, where = (count, len(buffers.by_layer)), (view(tables.fields), tables.first_ticket)
     launch(buffers, _begin_slots, grid, pool, books, views, *where, C)

@@ -10,9 +10,10 @@ from hybridstate.kernels.gpu.arithmetic import count_bits
 from hybridstate.kernels.gpu.convolution import window_inputs
 from hybridstate.kernels.gpu.cursors import accepted_path
 from hybridstate.kernels.gpu.history import head_state
+from hybridstate.kernels.gpu.internals import as_sent, number
 from hybridstate.kernels.gpu.launch import Pool, kernel, launch_often
 from hybridstate.kernels.gpu.seals import (
-    Books,
+    BookViews,
     all_groups,
     any_of,
     are_tied,
@@ -26,19 +27,19 @@ from hybridstate.kernels.gpu.seals import (
 )
 from hybridstate.kernels.gpu.states import SEARCHED, copy_state, move_window, write_state
 from hybridstate.kernels.gpu.table import Row, load_row
-from hybridstate.kernels.gpu.views import ABSENT, View, block, load_index, number, start, view
+from hybridstate.kernels.gpu.views import View, block, is_given, load_index, start, view
 from hybridstate.kernels.slots import SlotBuffers, Tables, Verdicts
 
 
 @triton.jit
 def _group_table(tables: View, group: tl.tensor) -> View:
-    address = tables.address + group * number(tables.outer) * (4 * 32)  # 4 bytes, sent times 32
+    address = tables.address + as_sent(group * number(tables.outer) * 4)  # an int32 has 4 bytes
     return View(address, tables.middle, tables.inner, tables.inner)
 
 
 @triton.jit
 def _name_checkpoint(
-    books: Books, at: tl.tensor, row: Row, path: tl.tensor, targets: View, nodes: View
+    books: BookViews, at: tl.tensor, row: Row, path: tl.tensor, targets: View, nodes: View
 ) -> tl.tensor:
     """Put the checkpoint that the commit names, if any, in the row. Returns its fault."""
     entry, exists = tl.program_id(0), all_groups(books)[1]
@@ -56,7 +57,7 @@ def _name_checkpoint(
 @kernel
 def _accept_slots(
     pool: Pool,
-    books: Books,
+    books: BookViews,
     tables: View,
     first_ticket: tl.int32,
     counts: View,
@@ -101,15 +102,21 @@ def accept_slots(buffers: SlotBuffers, tables: Tables, verdicts: Verdicts) -> No
 
 
 @kernel
-def _look_at_slots(
-    pool: Pool, books: Books, tables: View, sources: View, into: View, mask: View, C: tl.constexpr
+def _plan_folds(
+    pool: Pool,
+    books: BookViews,
+    tables: View,
+    sources: View,
+    into: View,
+    mask: View,
+    C: tl.constexpr,
 ) -> None:
     entry = tl.program_id(0)
     group, exists = all_groups(books)
     slots, named, in_pools = load_slots(books, sources, entry)
     targets, has_target, target_in_pools = load_slots(books, into, entry)
     flags = start(mask, tl.int8) + entry * number(mask.outer)
-    live = named & has_target & (tl.load(flags, mask.address != ABSENT, 1) != 0)
+    live = named & has_target & (tl.load(flags, is_given(mask), 1) != 0)
     in_place = any_of(exists & (targets != slots)) == 0
     sound = in_pools & target_in_pools & (in_place | (any_of(exists & (targets == slots)) == 0))
     seals = read_seals(pool, books, slots, live & sound, C)
@@ -135,7 +142,7 @@ def _look_at_slots(
     report(books, sealed_with, tl.where(live & (sound == 0), table.BAD_ROW, faults))
 
 
-def look_at_slots(
+def plan_folds(
     buffers: SlotBuffers,
     tables: Tables,
     slots: torch.Tensor,
@@ -145,7 +152,7 @@ def look_at_slots(
     """Fill the tables with what `write_slots` must do to put each slot's whole state in `into`."""
     C, pool, books = slot_arguments(buffers)
     views = [view(tensor, torch.int64) for tensor in (tables.fields, slots, into, mask)]
-    launch_often(buffers, _look_at_slots, (slots.shape[1],), pool, books, *views, C, num_warps=1)
+    launch_often(buffers, _plan_folds, (slots.shape[1],), pool, books, *views, C, num_warps=1)
 
 
 @triton.jit
@@ -173,7 +180,7 @@ def _write_slot(pool: Pool, layer: tl.tensor, row: Row, head: tl.tensor, C: tl.c
 
 @kernel
 def _write_slots(
-    pool: Pool, books: Books, tables: View, count: tl.int32, kinds: tl.int32, C: tl.constexpr
+    pool: Pool, books: BookViews, tables: View, count: tl.int32, kinds: tl.int32, C: tl.constexpr
 ) -> None:
     # Few rows have a state to write, so a program searches many, for its own head and layer.
     head, layer = tl.program_id(0) % C.HV, tl.program_id(1)

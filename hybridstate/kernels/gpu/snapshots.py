@@ -15,7 +15,7 @@ from hybridstate.kernels.gpu.history import (
 )
 from hybridstate.kernels.gpu.launch import Pool, kernel, launch_often, prepared
 from hybridstate.kernels.gpu.mixer import (
-    Inputs,
+    InputViews,
     key_factors,
     key_lines,
     load_decay,
@@ -37,7 +37,7 @@ def _verify_with_snapshots(
     layer: tl.int32,
     rows: View,
     kinds: tl.int32,
-    inputs: Inputs,
+    inputs: InputViews,
     out: View,
     C: tl.constexpr,
 ) -> None:
@@ -87,7 +87,7 @@ def _verify_with_snapshots(
 
 
 def verify_with_snapshots(
-    buffers: Buffers, layer: int, rows: Rows, inputs: Inputs, out: torch.Tensor
+    buffers: Buffers, layer: int, rows: Rows, inputs: InputViews, out: torch.Tensor
 ) -> None:
     C, pool, *_ = prepared(buffers)
     grid = (rows.table.shape[0] * C.HV * -(-C.V // TILE.value),)

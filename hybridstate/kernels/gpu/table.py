@@ -7,8 +7,9 @@ import triton.language as tl
 
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.gpu.arithmetic import top_bit
+from hybridstate.kernels.gpu.internals import number
 from hybridstate.kernels.gpu.launch import Marks
-from hybridstate.kernels.gpu.views import View, element, number, start
+from hybridstate.kernels.gpu.views import View, element, start
 
 
 class Row(NamedTuple):

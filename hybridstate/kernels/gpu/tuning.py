@@ -36,14 +36,19 @@ def has_room(programs: int, processors: int) -> bool:
 
 
 def verify(C: Shape, heads: int, processors: int) -> Tiling:
-    """Only `registers` may follow the batch: the rest could change bits."""
+    """Only `registers` may follow the batch, since the rest could change the result's bits.
+
+    Large batches run at the memory's speed, so only fewer bytes can make them faster: other numbers
+    of warps or stages, longer prefetches and eviction hints do not. Small batches wait for each
+    program's chain of dependent loads, and for its solve.
+    """
     if not _is_light(C):
         return Tiling(16 if C.parts * C.BK > 512 else _wide_tile(C), 4, 1)
     if C.channel_decay:
         is_short = C.width <= 4 and C.BH == 16
         return Tiling(32, 2, 2, prefetch=32) if is_short else Tiling(_wide_tile(C), 4, 1, 128)
     if C.BT > 8 or C.BH > 16:
-        return Tiling(_wide_tile(C), 4, 2 if C.overlap and C.BT <= 16 and C.BH <= 32 else 1)
+        return Tiling(_wide_tile(C), 4, 2 if C.roomy and C.BT <= 16 and C.BH <= 32 else 1)
     # Few warps: Triton repeats the window's 16 x 16 work in each.
     if C.V <= 64:
         return Tiling(16, 1, 3, prefetch=16)
@@ -64,5 +69,4 @@ def solve_warps(C: Shape) -> int:
 
 
 def scan(C: Shape) -> Tiling:
-    # A third stage needs more shared memory than GPUs other than NVIDIA's recent ones have.
-    return Tiling(_wide_tile(C), 4, (3 if C.overlap else 2) if _is_light(C) else 1)
+    return Tiling(_wide_tile(C), 4, (3 if C.roomy else 2) if _is_light(C) else 1)

@@ -31,8 +31,8 @@ from hybridstate.kernels.gpu.arithmetic import (
     widen,
 )
 from hybridstate.kernels.gpu.history import (
-    Ring,
-    Tokens,
+    Foldable,
+    RingPointers,
     d_entries,
     fold_tile,
     g_entries,
@@ -52,7 +52,7 @@ from hybridstate.kernels.gpu.history import (
 )
 from hybridstate.kernels.gpu.launch import Pool, kernel, launch_often, prepared
 from hybridstate.kernels.gpu.mixer import (
-    Inputs,
+    InputViews,
     input_views,
     key_factors,
     key_lines,
@@ -73,20 +73,20 @@ from hybridstate.kernels.gpu.window import (
     squared_norms,
     substitute,
 )
-from hybridstate.kernels.rows import Rows
+from hybridstate.kernels.rows import LayerInputs, Rows
 from hybridstate.mixers import MixerWeights
 
 
-class Window(NamedTuple):
+class WindowFactors(NamedTuple):
     x: Any
     from_state: Any
     from_history: Any
     from_values: Any
     solution: Any
-    heirs: Any  # ones from each column to itself and its descendants, who inherit its NaN
+    descendants: Any  # ones from each column to itself and to the columns that its NaN must reach
 
 
-class Gates(NamedTuple):
+class WindowGates(NamedTuple):
     masks: Any
     g: Any
     strength: Any
@@ -94,18 +94,18 @@ class Gates(NamedTuple):
 
 
 @triton.jit
-def _load_gates(row: Row, inputs: Inputs, head: tl.tensor, C: tl.constexpr) -> Gates:
+def _load_gates(row: Row, inputs: InputViews, head: tl.tensor, C: tl.constexpr) -> WindowGates:
     """Columns with a line for each of X. A decay per channel is not repeated for the queries."""
     node = tl.arange(0, 2 * C.BT)[:, None] % C.BT
     decaying = tl.arange(0, C.BW)[:, None] if C.channel_decay else node
     g, dt = load_decay(inputs, row.first + decaying, head, decaying < row.width, C)
     strength, skip = load_strength(inputs, row.first + node, head, node < row.width, dt, C)
-    return Gates(ancestors(row.fields, node, node < row.width), g, strength, skip)
+    return WindowGates(ancestors(row.fields, node, node < row.width), g, strength, skip)
 
 
 @triton.jit
 def _extend_ring(
-    row: Row, ring: Ring, lines: tl.tensor, g: tl.tensor, head: tl.tensor, C: tl.constexpr
+    row: Row, ring: RingPointers, lines: tl.tensor, g: tl.tensor, head: tl.tensor, C: tl.constexpr
 ) -> None:
     node = tl.arange(0, g.shape[0])[:, None]
     tl.store(
@@ -123,15 +123,15 @@ def _extend_ring(
 @triton.jit
 def _solve_window(
     row: Row,
-    ring: Ring,
-    history: Tokens,
-    gates: Gates,
-    inputs: Inputs,
+    ring: RingPointers,
+    history: Foldable,
+    gates: WindowGates,
+    inputs: InputViews,
     head: tl.tensor,
     leads: tl.tensor,
     C: tl.constexpr,
     ALIGNED: tl.constexpr,
-) -> Window:
+) -> WindowFactors:
     """The window's factors. If this program `leads` its head, it also adds k and g to the ring."""
     line = tl.arange(0, 2 * C.BT)[:, None]
     source, node, is_key = tl.arange(0, 2 * C.BT)[None, :], line % C.BT, line < C.BT
@@ -168,7 +168,7 @@ def _solve_window(
         solution = substitute(system, C.width, C)
     else:
         solution = tl.where(line == source, 1.0, system)
-    return Window(
+    return WindowFactors(
         transposed(x),
         tl.trans(from_state),
         transposed(split(from_history, C.fine_parts)),
@@ -179,7 +179,7 @@ def _solve_window(
 
 
 @triton.jit
-def _absorb_roundings(result: tl.tensor, window: Window, C: tl.constexpr) -> tl.tensor:
+def _absorb_roundings(result: tl.tensor, window: WindowFactors, C: tl.constexpr) -> tl.tensor:
     """Let later tokens see each `d` as the ring rounds it, or errors add up along one key."""
     column, solution = tl.arange(0, 2 * C.BT)[None, :], high_part(window.solution)
     for node in tl.static_range(C.width - 1):  # a loop would stop the tiles being copied ahead
@@ -191,9 +191,9 @@ def _absorb_roundings(result: tl.tensor, window: Window, C: tl.constexpr) -> tl.
 @triton.jit
 def _apply_window(
     z: tl.tensor,
-    window: Window,
+    window: WindowFactors,
     row: Row,
-    ring: Ring,
+    ring: RingPointers,
     v: View,
     out: View,
     head: tl.tensor,
@@ -207,7 +207,7 @@ def _apply_window(
     result = dot(split(finite(z), C.mix_parts), window.solution)
     if C.delta_rule and C.d_dtype.is_bf16():
         result = _absorb_roundings(result, window, C)
-    spoiled = dot(ones_where(is_finite(z) == 0), window.heirs) > 0
+    spoiled = dot(ones_where(is_finite(z) == 0), window.descendants) > 0
     result = tl.where(spoiled, float("nan"), result)
 
     d, outputs = halves(result)
@@ -228,7 +228,7 @@ def _verify(
     layer: tl.int32,
     rows: View,
     kinds: tl.int32,
-    inputs: Inputs,
+    inputs: InputViews,
     out: View,
     tiles: tl.int32,
     after_convolve: tl.int32,
@@ -255,7 +255,7 @@ def _verify(
         prefetch_history_d(ring, folded, tl.where(share == 0, length, 0), C)
         history = to_fold(keys, g, C)
         # A full ring is folded into each tile before the window reads it, so it decays no more.
-        unfolded = Tokens(history.keys, history.to_end, tl.where(full, 1.0, history.total))
+        unfolded = Foldable(history.keys, history.to_end, tl.where(full, 1.0, history.total))
         window = _solve_window(row, ring, unfolded, gates, inputs, head, share == 0, C, ALIGNED)
         if full:
             for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.stages):
@@ -285,7 +285,7 @@ def verify(
     layer: int,
     rows: Rows,
     weights: MixerWeights,
-    inputs: tuple,
+    inputs: LayerInputs,
     out: torch.Tensor,
     after_convolve: bool,
 ) -> None:

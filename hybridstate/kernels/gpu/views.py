@@ -1,8 +1,6 @@
 """How tensors reach a kernel: as an address and strides that Triton cannot specialise on.
 
-Triton compiles anew for every pattern of ones and multiples of 16 inside a tuple argument, so an
-odd slice could make a server compile. Each number is therefore sent times 16, and a kernel has just
-two forms: everything aligned to 16 bytes, or anything goes.
+A kernel so has just two forms: one for tensors that are aligned to 16 bytes, and one for any.
 """
 
 from typing import Any, NamedTuple
@@ -12,9 +10,14 @@ import triton
 import triton.language as tl
 
 from hybridstate.kernels.gpu.arithmetic import widen
-
-ABSENT = tl.constexpr(2**62)
-WIDE = tl.constexpr(16)
+from hybridstate.kernels.gpu.internals import (
+    ABSENT,
+    SCALE,
+    number,
+    pointer_to,
+    send_address,
+    wide_bit,
+)
 
 
 class View(NamedTuple):
@@ -34,7 +37,9 @@ def view(tensor: torch.Tensor | None, wide: torch.dtype = torch.float32) -> View
     if tensor is None or not address:
         return NOTHING
     outer, middle, inner = (*tensor.stride(), 0, 0)[:3]
-    return View(32 * address + 16 * (tensor.dtype == wide), 16 * outer, 16 * middle, 16 * inner)
+    return View(
+        send_address(address, tensor.dtype == wide), SCALE * outer, SCALE * middle, SCALE * inner
+    )
 
 
 def aligned(*tensors: torch.Tensor) -> bool:
@@ -50,14 +55,13 @@ def aligned(*tensors: torch.Tensor) -> bool:
 
 
 @triton.jit
-def number(sent: tl.tensor, ALIGNED: tl.constexpr = False) -> tl.tensor:
-    """The number that was sent; if `ALIGNED`, in a form that shows Triton its factor of 8."""
-    return ((sent >> 7) * 8 if ALIGNED else sent >> 4).to(tl.int64)
+def is_given(view: View) -> tl.tensor:
+    return view.address != ABSENT
 
 
 @triton.jit
 def start(view: View, DTYPE: tl.constexpr, ALIGNED: tl.constexpr = False) -> tl.tensor:
-    pointer = (view.address >> 5).to(tl.pointer_type(DTYPE))
+    pointer = pointer_to(view.address, DTYPE)
     return tl.multiple_of(pointer, 16) if ALIGNED else pointer
 
 
@@ -90,11 +94,11 @@ def _load_either(
     view: View, offset: tl.tensor, mask: tl.tensor, NARROWER: tl.constexpr, WIDER: tl.constexpr
 ) -> tl.tuple:
     """Both readings of `view`, the wrong one zero. A branch would serialise the loads."""
-    kind = tl.where(view.address == ABSENT, -1, (view.address & WIDE).to(tl.int32))
+    kind = tl.where(is_given(view), wide_bit(view.address), -1)
     kind, offset = tl.broadcast(tl.where(mask, kind, -1), offset)
     return (
         tl.load(start(view, NARROWER) + offset, kind == 0, 0),
-        tl.load(start(view, WIDER) + offset, kind == WIDE, 0),
+        tl.load(start(view, WIDER) + offset, kind > 0, 0),
     )
 
 

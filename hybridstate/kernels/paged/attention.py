@@ -24,7 +24,7 @@ WINDOW = tl.constexpr(table.VERIFY | table.EXTEND)
 
 
 @dataclass(frozen=True)
-class Sizes:
+class PagedShape:
     """What the kernels are compiled for."""
 
     page: int

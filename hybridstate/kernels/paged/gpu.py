@@ -48,9 +48,9 @@ def _pages(buffers: Buffers) -> attention.Pages:
     )  # fmt: skip
 
 
-def _sizes(buffers: Buffers, group: int, is_aligned: bool) -> attention.Sizes:
+def _sizes(buffers: Buffers, group: int, is_aligned: bool) -> attention.PagedShape:
     (page, kv_heads, dim), dtype = buffers["keys"].shape[2:], DTYPES[buffers.config.dtype]
-    return attention.Sizes(page, kv_heads, group, dim, _block(dim), dtype, is_aligned)
+    return attention.PagedShape(page, kv_heads, group, dim, _block(dim), dtype, is_aligned)
 
 
 def positions(buffers: Buffers, rows: Rows, out: Tensor) -> None:

@@ -6,20 +6,21 @@ import torch.nn.functional as F
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.rows import Rows
-from hybridstate.kernels.twins.table import Row, lineage, rows_of
+from hybridstate.kernels.twins.precision import in_full_precision
+from hybridstate.kernels.twins.table import HostRow, lineage, rows_of
 
 Tensor = torch.Tensor
 QUERY_BLOCK = 512  # bounds the mask of a long prompt
 LIVE = table.VERIFY | table.EXTEND | table.PROMPT
 
 
-def _positions(row: Row, device: torch.device) -> Tensor:
+def _positions(row: HostRow, device: torch.device) -> Tensor:
     if row.shape != table.TREE:
         return torch.arange(row.position, row.position + row.width, device=device)
     return torch.tensor([row.position + n.bit_count() - 1 for n in row.masks()], device=device)
 
 
-def _places(buffers: Buffers, row: Row, index: Tensor) -> tuple[Tensor, Tensor]:
+def _places(buffers: Buffers, row: HostRow, index: Tensor) -> tuple[Tensor, Tensor]:
     """The page, and the place in it, of these entries of the row's request."""
     size = buffers.config.page_size
     return buffers["page_table"][row.ring][index // size].long(), index % size
@@ -35,7 +36,7 @@ def positions(buffers: Buffers, rows: Rows, out: Tensor) -> None:
         out[row.tokens] = _positions(row, out.device)
 
 
-@torch.no_grad()
+@in_full_precision
 def attend(
     buffers: Buffers,
     layer: int,
@@ -65,20 +66,27 @@ def attend(
 
 
 def _softmax_rows(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
-    """`[queries, heads, dim]`. A token that is not finite spoils only the queries that see it."""
-    broken = None
+    """`[queries, heads, dim]`. A token bears only on the queries that see it, whatever it holds."""
+    spoiled = torch.zeros(q.shape[:2], dtype=torch.bool, device=q.device)
     if not (k.sum() + v.sum()).isfinite():
         broken = ~(k.isfinite() & v.isfinite()).all(-1)
         k, v = (x.masked_fill(broken[..., None], 0) for x in (k, v))
-    heads_first = [x.contiguous().transpose(0, 1)[None] for x in (q, k, v)]
-    out = F.scaled_dot_product_attention(
-        heads_first[0], heads_first[1], heads_first[2], visible, scale=scale, enable_gqa=True
-    )
-    out = out[0].transpose(0, 1)
-    if broken is None:
-        return out
-    spoilt = (visible.float() @ broken.float() > 0).repeat_interleave(q.shape[1] // k.shape[1], 1)
-    return out.masked_fill(spoilt[..., None], torch.nan)
+        spoiled = visible.float() @ broken.float() > 0
+        spoiled = spoiled.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    out = _softmax(q, k, v, visible, scale)
+    if not out.sum().isfinite():
+        # torch adds its mask to the scores, so a hidden score that overflows comes out as NaN.
+        doubtful = ~out.isfinite().all(-1) & q.isfinite().all(-1) & ~spoiled
+        for query in doubtful.any(1).nonzero()[:, 0].tolist():
+            seen = k * visible[query, :, None, None]
+            out[query] = _softmax(q, seen, v, visible, scale)[query]
+    return out.masked_fill_(spoiled[..., None], torch.nan)
+
+
+def _softmax(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+    q, k, v = (x.contiguous().transpose(0, 1)[None] for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    return out[0].transpose(0, 1)
 
 
 def gather_paths(buffers: Buffers, rows: Rows) -> None:

@@ -4,7 +4,7 @@ from hybridstate.kernels.twins.convolution import convolve
 from hybridstate.kernels.twins.cursors import accept, begin, set_parents, start_run
 from hybridstate.kernels.twins.recurrence import prefill, verify
 from hybridstate.kernels.twins.slot_begin import begin_slots
-from hybridstate.kernels.twins.slot_commit import accept_slots, look_at_slots, write_slots
+from hybridstate.kernels.twins.slot_commit import accept_slots, plan_folds, write_slots
 from hybridstate.kernels.twins.states import (
     adopt,
     checkpoint,
@@ -12,6 +12,8 @@ from hybridstate.kernels.twins.states import (
     gather_paths,
     restore_snapshots,
 )
+
+look_at_slots = plan_folds
 
 __all__ = [
     "accept",
@@ -23,7 +25,7 @@ __all__ = [
     "convolve",
     "fold",
     "gather_paths",
-    "look_at_slots",
+    "plan_folds",
     "prefill",
     "restore_snapshots",
     "set_parents",

@@ -7,20 +7,21 @@ import torch
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.rows import Rows
-from hybridstate.kernels.twins.table import Row, checkpoints, entries, rows_of, zero_padding
+from hybridstate.kernels.twins.precision import in_full_precision
+from hybridstate.kernels.twins.table import HostRow, checkpoints, entries, rows_of, zero_padding
 from hybridstate.mixers import MixerWeights
 
 Tensor = torch.Tensor
 PROMPT_BLOCK = 64  # tokens at a time, so that the work stays in the CPU's cache
 
 
-def load_inputs(buffers: Buffers, layer: int, row: Row, end: int) -> Tensor:
+def load_inputs(buffers: Buffers, layer: int, row: HostRow, end: int) -> Tensor:
     """The `conv_width - 1` inputs before position `end`, oldest first."""
     ring, back = buffers["conv_ring"][layer, row.ring], buffers.mixer.conv_width - 1
     return ring.index_select(0, entries(end - back, back, len(ring), ring.device))
 
 
-def store_inputs(buffers: Buffers, layer: int, row: Row, inputs: Tensor) -> None:
+def store_inputs(buffers: Buffers, layer: int, row: HostRow, inputs: Tensor) -> None:
     """Keep as many as fit of the inputs that end where the row does."""
     ring, end = buffers["conv_ring"][layer, row.ring], row.position + row.width
     count = min(len(inputs), len(ring))
@@ -37,7 +38,7 @@ def _activate(inputs: Sequence[Tensor], taps: Sequence[Tensor], bias: Tensor | N
     return total.div_(total.neg().exp_().add_(1))
 
 
-def _along_ancestors(row: Row, inputs: Tensor, back: int) -> list[Tensor]:
+def _along_ancestors(row: HostRow, inputs: Tensor, back: int) -> list[Tensor]:
     """What each tap reads for each node of a tree. `inputs` starts `back` before the root."""
     before = [*range(-1, back - 1), *(parent + back for parent in row.parents())]
     sources = [list(range(back, len(inputs)))]
@@ -46,7 +47,7 @@ def _along_ancestors(row: Row, inputs: Tensor, back: int) -> list[Tensor]:
     return [inputs[source] for source in sources]
 
 
-@torch.no_grad()
+@in_full_precision
 def convolve(
     buffers: Buffers, layer: int, rows: Rows, weights: MixerWeights, x: Tensor, out: Tensor
 ) -> None:

@@ -10,7 +10,7 @@ import torch
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.rows import Accepted, Rows
-from hybridstate.kernels.twins.table import Row, rows_of
+from hybridstate.kernels.twins.table import HostRow, rows_of
 
 Tensor = torch.Tensor
 
@@ -123,7 +123,7 @@ def accept(buffers: Buffers, rows: Rows, accepted: Accepted) -> None:
             cursors.owed[row.ring] = 0
 
 
-def accepted_path(row: Row, count: int | None, leaf: int | None) -> tuple[int, int]:
+def accepted_path(row: HostRow, count: int | None, leaf: int | None) -> tuple[int, int]:
     """The nodes that a count or a leaf keeps, one bit each, and the faults in them."""
     faults = table.TREE_BY_COUNTS * (leaf is None and row.shape == table.TREE)
     last = (count or 0) - 1 if leaf is None else leaf

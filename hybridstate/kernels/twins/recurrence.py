@@ -15,7 +15,8 @@ import torch.nn.functional as F
 
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
-from hybridstate.kernels.rows import Rows
+from hybridstate.kernels.rows import LayerInputs, Rows
+from hybridstate.kernels.twins.precision import in_full_precision
 from hybridstate.kernels.twins.states import (
     Change,
     extend_rings,
@@ -25,15 +26,14 @@ from hybridstate.kernels.twins.states import (
     state_at,
     store_state,
 )
-from hybridstate.kernels.twins.table import Row, checkpoints, lineage, rows_of, zero_padding
+from hybridstate.kernels.twins.table import HostRow, checkpoints, lineage, rows_of, zero_padding
 from hybridstate.memory import prompt_chunk
-from hybridstate.mixers import KimiDelta, Mamba2, Mixer, MixerWeights
+from hybridstate.mixers import Mixer, MixerWeights
 
 Tensor = torch.Tensor
-Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]
 
 
-class Window(NamedTuple):
+class WindowTokens(NamedTuple):
     """Tokens as `[rows, heads, tokens, _]`, with `d = write·v − erase·S k` and `out = gain·S q`.
 
     q and k stay raw, with one head per key head: the factors carry their norms.
@@ -51,7 +51,9 @@ class Window(NamedTuple):
         return values.repeat_interleave(self.v.shape[1] // self.k.shape[1], 1)
 
 
-def _load_window(mixer: Mixer, weights: MixerWeights, inputs: Inputs, tokens: Tensor) -> Window:
+def _load_window(
+    mixer: Mixer, weights: MixerWeights, inputs: LayerInputs, tokens: Tensor
+) -> WindowTokens:
     """`tokens` is `[rows, T]`, of places in the packed inputs."""
 
     def load(values: Tensor, heads: int) -> Tensor:
@@ -61,15 +63,14 @@ def _load_window(mixer: Mixer, weights: MixerWeights, inputs: Inputs, tokens: Te
     q, k, v = (load(values, values.shape[1]).float().contiguous() for values in inputs[:3])
     raw = load(inputs[3], heads).double() + weights.dt_bias.reshape(heads, 1, -1)
     rate, dt = weights.A_log.double().exp()[:, None, None], F.softplus(raw)
-    if isinstance(mixer, Mamba2):
-        dt = dt.clamp(*mixer.dt_limit)
+    if not mixer.delta_rule:
+        dt = dt.clamp(*mixer.gates.dt_limit)
         g = (-rate * dt).float()
-        return Window(q, k, v, g, dt.float(), torch.zeros_like(g), torch.ones_like(g))
-    bound = mixer.gate_lower_bound if isinstance(mixer, KimiDelta) else None
+        return WindowTokens(q, k, v, g, dt.float(), torch.zeros_like(g), torch.ones_like(g))
+    bound = mixer.gates.lower_bound
     g = -rate * dt if bound is None else bound * (rate * raw).sigmoid()
     assert b is not None
-    beta = load(b, heads).double().sigmoid()
-    beta = beta * (2 if getattr(mixer, "double_beta", False) else 1)
+    beta = load(b, heads).double().sigmoid() * mixer.gates.beta_scale
     q_norm, k_norm = (
         (x.double().square().sum(-1, keepdim=True) + 1e-6)
         .rsqrt()
@@ -77,7 +78,7 @@ def _load_window(mixer: Mixer, weights: MixerWeights, inputs: Inputs, tokens: Te
         for x in (q, k)
     )
     factors = beta * k_norm, beta * k_norm.square(), q_norm * mixer.key_dim**-0.5
-    return Window(q, k, v, g.float(), *(factor.float() for factor in factors))
+    return WindowTokens(q, k, v, g.float(), *(factor.float() for factor in factors))
 
 
 def _finite(values: Tensor) -> Tensor:
@@ -97,7 +98,7 @@ def _substitute(system: Tensor, d: Tensor, kept_as: torch.dtype) -> Tensor:
 def _solve(
     mixer: Mixer,
     read: Callable[[Tensor], Tensor],
-    window: Window,
+    window: WindowTokens,
     lineage: Tensor,
     kept_as: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
@@ -124,7 +125,7 @@ def _solve(
         d -= window.erase * seen[:, :, 1]
     else:  # a key or a gate that is not finite spoils `d` here too
         d += 0 * window.per_value_head(window.k.sum(-1, keepdim=True)) * from_start
-    # A zero weight does not stop NaN, so it is taken out here and given back to its heirs below.
+    # A zero weight does not stop NaN, so it is taken out here and put into its descendants below.
     clean = math.isfinite(d.sum())
     broken, d = (None, d) if clean else (~d.isfinite(), _finite(d))
     if mixer.delta_rule:
@@ -132,25 +133,25 @@ def _solve(
         d = _substitute(system, d.double(), kept_as).float().contiguous()
     out = out + mix @ (d if clean and math.isfinite(d.sum()) else _finite(d))
     if broken is not None:
-        heirs = lineage.float() @ broken.float() > 0
-        d, out = d.masked_fill(heirs, torch.nan), out.masked_fill(heirs, torch.nan)
+        spoiled = lineage.float() @ broken.float() > 0
+        d, out = d.masked_fill(spoiled, torch.nan), out.masked_fill(spoiled, torch.nan)
     return d, out
 
 
-def _finish(weights: MixerWeights, window: Window, out: Tensor) -> Tensor:
+def _finish(weights: MixerWeights, window: WindowTokens, out: Tensor) -> Tensor:
     """Outputs as `[rows, tokens, heads, V]`, with Mamba2's skip connection."""
     if weights.D is not None:
         out = out + weights.D[:, None, None] * window.v
     return out.transpose(1, 2)
 
 
-@torch.no_grad()
+@in_full_precision
 def verify(
     buffers: Buffers,
     layer: int,
     rows: Rows,
     weights: MixerWeights,
-    inputs: Inputs,
+    inputs: LayerInputs,
     out: Tensor,
     after_convolve: bool,
 ) -> None:
@@ -168,7 +169,9 @@ def verify(
         out[row.tokens] = result[: row.width]
 
 
-def _verify_on_ring(buffers: Buffers, layer: int, batch: list[Row], window: Window) -> Tensor:
+def _verify_on_ring(
+    buffers: Buffers, layer: int, batch: list[HostRow], window: WindowTokens
+) -> Tensor:
     def read(x: Tensor) -> Tensor:
         return torch.stack([read_state(buffers, layer, row, x[i]) for i, row in enumerate(batch)])
 
@@ -185,7 +188,7 @@ def _verify_on_ring(buffers: Buffers, layer: int, batch: list[Row], window: Wind
 
 
 def _verify_with_snapshots(
-    buffers: Buffers, layer: int, batch: list[Row], window: Window
+    buffers: Buffers, layer: int, batch: list[HostRow], window: WindowTokens
 ) -> Tensor:
     out, decays = torch.zeros_like(window.v), window.g.double().exp().float()
     q, k = window.per_value_head(window.q), window.per_value_head(window.k)
@@ -204,9 +207,14 @@ def _verify_with_snapshots(
     return out * window.gain
 
 
-@torch.no_grad()
+@in_full_precision
 def prefill(
-    buffers: Buffers, layer: int, rows: Rows, weights: MixerWeights, inputs: Inputs, out: Tensor
+    buffers: Buffers,
+    layer: int,
+    rows: Rows,
+    weights: MixerWeights,
+    inputs: LayerInputs,
+    out: Tensor,
 ) -> None:
     mixer, size = buffers.mixer, prompt_chunk(buffers.config)
     chain = torch.ones(1, size, size, dtype=torch.bool, device=buffers.device).tril()

@@ -8,7 +8,7 @@ import numpy as np
 from hybridstate.config import MAX_LENGTH, MAX_WIDTH
 from hybridstate.kernels import rows as table
 from hybridstate.kernels import slots as engine
-from hybridstate.kernels.slots import Batch, SlotBuffers, Tables
+from hybridstate.kernels.slots import SlotBatch, SlotBuffers, Tables
 from hybridstate.kernels.twins.cursors import write_tree
 from hybridstate.kernels.twins.seals import Books, by_row, editing
 from hybridstate.kernels.twins.table import entries
@@ -28,7 +28,7 @@ class Claim(NamedTuple):
     checkpoint_at: int | None
 
 
-def begin_slots(buffers: SlotBuffers, tables: Tables, batch: Batch) -> None:
+def begin_slots(buffers: SlotBuffers, tables: Tables, batch: SlotBatch) -> None:
     claims, trees = _read_claims(batch), _read_trees(batch)
     with editing(buffers, tables) as books:
         _lay_out(books, batch, claims)
@@ -47,7 +47,7 @@ def begin_slots(buffers: SlotBuffers, tables: Tables, batch: Batch) -> None:
             books.report(claim.ring, faults)
 
 
-def _read_claims(batch: Batch) -> list[Claim]:
+def _read_claims(batch: SlotBatch) -> list[Claim]:
     count = len(batch.rings)
     offsets = np.arange(count + 1) * batch.width if batch.offsets is None else batch.offsets.cpu()
     return list(
@@ -63,7 +63,7 @@ def _read_claims(batch: Batch) -> list[Claim]:
     )
 
 
-def _read_trees(batch: Batch) -> list[list[int]] | None:
+def _read_trees(batch: SlotBatch) -> list[list[int]] | None:
     if batch.first_children is None or batch.next_siblings is None:
         return None if batch.parents is None else batch.parents.tolist()
     return list(map(_parents, batch.first_children.tolist(), batch.next_siblings.tolist()))
@@ -80,7 +80,7 @@ def _parents(first_children: list[int], next_siblings: list[int]) -> list[int]:
     return parents
 
 
-def _lay_out(books: Books, batch: Batch, claims: list[Claim]) -> None:
+def _lay_out(books: Books, batch: SlotBatch, claims: list[Claim]) -> None:
     """Make every row padding, and give each its tokens and its place among the prompts."""
     config, tokens, fields = books.buffers.config, batch.num_tokens, books.tables
     firsts, widths = np.array([(claim.first, claim.width) for claim in claims]).T
@@ -104,7 +104,7 @@ def _checkpoint_slots(books: Books, claim: Claim) -> list[int] | None:
     return claim.checkpoint_slots if in_reach and books.is_named(claim.checkpoint_slots) else None
 
 
-def _range_fault(books: Books, batch: Batch, claim: Claim) -> int:
+def _range_fault(books: Books, batch: SlotBatch, claim: Claim) -> int:
     config = books.buffers.config
     widest = batch.width if claim.final else min(batch.width, config.max_width)
     if not (

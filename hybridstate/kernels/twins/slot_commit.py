@@ -8,9 +8,10 @@ from hybridstate.kernels import slots as engine
 from hybridstate.kernels.rows import Rows
 from hybridstate.kernels.slots import SlotBuffers, Tables, Verdicts
 from hybridstate.kernels.twins.cursors import accepted_path
+from hybridstate.kernels.twins.precision import in_full_precision
 from hybridstate.kernels.twins.seals import Books, by_row, editing
 from hybridstate.kernels.twins.states import write_state
-from hybridstate.kernels.twins.table import Row, rows_of
+from hybridstate.kernels.twins.table import HostRow, rows_of
 
 Tensor = torch.Tensor
 
@@ -33,7 +34,7 @@ def accept_slots(buffers: SlotBuffers, tables: Tables, verdicts: Verdicts) -> No
 
 def _commit(
     books: Books,
-    row: Row,
+    row: HostRow,
     count: int | None,
     leaf: int | None,
     named_slot: int | None,
@@ -61,7 +62,7 @@ def _commit(
     return path
 
 
-def look_at_slots(
+def plan_folds(
     buffers: SlotBuffers, tables: Tables, slots: Tensor, into: Tensor, mask: Tensor | None
 ) -> None:
     given = zip(*(by_row(values, slots.shape[1]) for values in (slots, into, mask)), strict=True)
@@ -91,6 +92,7 @@ def _look(books: Books, fields: np.ndarray, slots: list[int], targets: list[int]
         books.report(ring, table.LOST_RING)
 
 
+@in_full_precision
 def write_slots(buffers: SlotBuffers, tables: Tables, kinds: int) -> None:
     rows = [rows_of(Rows(fields, 0, 0), kinds) for fields in tables.fields]
     for layer, (own, group) in enumerate(zip(buffers.by_layer, buffers.groups, strict=True)):

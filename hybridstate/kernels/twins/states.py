@@ -13,7 +13,8 @@ from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.rows import Rows
 from hybridstate.kernels.twins.convolution import load_inputs, store_inputs
-from hybridstate.kernels.twins.table import Row, checkpoints, entries, rows_of
+from hybridstate.kernels.twins.precision import in_full_precision
+from hybridstate.kernels.twins.table import HostRow, checkpoints, entries, rows_of
 
 Tensor = torch.Tensor
 RINGS = ("ring_d", "ring_k", "ring_g")
@@ -55,11 +56,11 @@ def round_state(buffers: Buffers, layer: int, state: Tensor, position: int) -> T
     return ((state / step + (noise >> 20) / 4096).floor() * step).to(dtype)
 
 
-def num_unfolded(buffers: Buffers, layer: int, row: Row, position: int) -> int:
+def num_unfolded(buffers: Buffers, layer: int, row: HostRow, position: int) -> int:
     return position - int(buffers["folded"][layer, row.ring, 0, 0]) if "folded" in buffers else 0
 
 
-def _unfolded(buffers: Buffers, layer: int, row: Row, position: int) -> Change | None:
+def _unfolded(buffers: Buffers, layer: int, row: HostRow, position: int) -> Change | None:
     """From the row's stored state to `position`."""
     count = num_unfolded(buffers, layer, row, position)
     if not 0 < count <= buffers.config.history:  # more means that a replay was missed
@@ -72,7 +73,7 @@ def _unfolded(buffers: Buffers, layer: int, row: Row, position: int) -> Change |
     )
 
 
-def extend_rings(buffers: Buffers, layer: int, row: Row, tokens: tuple[Tensor, ...]) -> None:
+def extend_rings(buffers: Buffers, layer: int, row: HostRow, tokens: tuple[Tensor, ...]) -> None:
     """Store the row's `d`, `k` and `g`, each `[heads, width or more, _]`."""
     for name, values in zip(RINGS, tokens, strict=True):
         ring = buffers[name][layer, row.ring]
@@ -80,13 +81,13 @@ def extend_rings(buffers: Buffers, layer: int, row: Row, tokens: tuple[Tensor, .
         ring.index_copy_(1, index, values[:, : row.width].to(ring.dtype))
 
 
-def state_at(buffers: Buffers, layer: int, row: Row, position: int) -> Tensor:
+def state_at(buffers: Buffers, layer: int, row: HostRow, position: int) -> Tensor:
     """A new float32 state: the stored one with its ring folded in as far as `position`."""
     stored, change = buffers["ssm"][layer, row.slot], _unfolded(buffers, layer, row, position)
     return stored.to(torch.float32, copy=True) if change is None else change.apply(stored)
 
 
-def read_state(buffers: Buffers, layer: int, row: Row, x: Tensor) -> Tensor:
+def read_state(buffers: Buffers, layer: int, row: HostRow, x: Tensor) -> Tensor:
     """`S x` where the row starts, for `x` of `[HV, n, K]`, without making that state."""
     stored, change = buffers["ssm"][layer, row.slot], _unfolded(buffers, layer, row, row.position)
     state = stored.to(torch.float32, copy=stored.data_ptr() % ALIGNMENT != 0)
@@ -95,17 +96,18 @@ def read_state(buffers: Buffers, layer: int, row: Row, x: Tensor) -> Tensor:
     return (x @ change.k.mT @ change.d).add_((x * change.decay) @ state.mT)
 
 
-def store_state(buffers: Buffers, layer: int, row: Row, state: Tensor, position: int) -> None:
+def store_state(buffers: Buffers, layer: int, row: HostRow, state: Tensor, position: int) -> None:
     """Make `state` the row's stored one, with nothing left to fold."""
     buffers["ssm"][layer, row.slot] = round_state(buffers, layer, state, position)
     _mark_folded(buffers, layer, row, position)
 
 
-def _mark_folded(buffers: Buffers, layer: int, row: Row, position: int) -> None:
+def _mark_folded(buffers: Buffers, layer: int, row: HostRow, position: int) -> None:
     if "folded" in buffers:
         buffers["folded"][layer, row.ring] = position
 
 
+@in_full_precision
 def fold(buffers: Buffers, layers: range, rows: Rows, into: tuple[Tensor, Tensor] | None) -> None:
     for row in rows_of(rows, rows.kinds):
         for layer in layers:
@@ -143,13 +145,14 @@ def restore_snapshots(buffers: Buffers, rows: Rows) -> None:
             buffers["ssm"][:, row.slot] = buffers["snapshots"][:, row.ring, row.path()[-1]]
 
 
-def write_state(buffers: Buffers, layer: int, row: Row, position: int, slot: int) -> None:
+def write_state(buffers: Buffers, layer: int, row: HostRow, position: int, slot: int) -> None:
     """Put the row's state and window at `position` in `slot`, which may be its own."""
     state = state_at(buffers, layer, row, position)
     buffers["ssm"][layer, slot] = round_state(buffers, layer, state, position)
     buffers["conv"][layer, slot] = load_inputs(buffers, layer, row, position).T
 
 
+@in_full_precision
 def checkpoint(buffers: Buffers, rows: Rows) -> None:
     for row in rows_of(rows, rows.kinds):
         for kept, slot in checkpoints(buffers, rows, row):

@@ -12,7 +12,7 @@ from hybridstate.kernels.rows import Rows
 Tensor = torch.Tensor
 
 
-class Row:
+class HostRow:
     def __init__(self, number: int, fields: list[int]) -> None:
         self.number, self.fields = number, fields
         self.kind, self.slot, self.ring = fields[table.KIND : table.RING + 1]
@@ -37,9 +37,9 @@ class Row:
         return [node for node in range(self.width) if self.fields[table.PATH] >> node & 1]
 
 
-def rows_of(rows: Rows, kinds: int) -> list[Row]:
+def rows_of(rows: Rows, kinds: int) -> list[HostRow]:
     lines = enumerate(rows.table.tolist())
-    return [Row(number, fields) for number, fields in lines if fields[table.KIND] & kinds]
+    return [HostRow(number, fields) for number, fields in lines if fields[table.KIND] & kinds]
 
 
 def entries(start: int, count: int, length: int, device: torch.device) -> Tensor:
@@ -61,7 +61,7 @@ def zero_padding(rows: Rows, out: Tensor) -> None:
             out[row[table.PAD_FIRST] :][: row[table.PAD_COUNT]] = 0
 
 
-def checkpoints(buffers: Buffers, rows: Rows, row: Row) -> list[tuple[int, int]]:
+def checkpoints(buffers: Buffers, rows: Rows, row: HostRow) -> list[tuple[int, int]]:
     """`(tokens, slot)` of each checkpoint that falls after that many of the row's kept tokens."""
     if not rows.checkpoints:
         return []

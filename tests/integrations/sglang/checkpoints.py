@@ -166,7 +166,7 @@ TARGETS = [name for name in CONFIGS if name != "dflash"]
 
 def short_chunks(config):
     """Options that leave a Mamba2 model's results alone, and make it quick on a CPU."""
-    return {key: 8 for key in config if key.endswith("chunk_size")}
+    return {key: 24 for key in config if key.endswith("chunk_size")}
 
 
 @torch.no_grad()
