@@ -90,7 +90,8 @@ def test_the_packages_imported_are_those_declared():
     imported = {name[0] for _, name in imports()} - sys.stdlib_module_names - {"hybridstate"}
     imported.remove("sglang")  # it loads its plugin, and is no dependency of ours
     names = {re.match(r"\w+", requirement)[0] for requirement in declared}
-    assert imported == names | {"triton"}  # torch brings the Triton that suits its GPU
+    # torch brings the Triton that suits its GPU. Declaring it would put PyPI's over ROCm's.
+    assert names == imported - {"triton"}
 
 
 def test_the_package_loads_its_names_when_they_are_used():
@@ -101,6 +102,14 @@ def test_the_package_loads_its_names_when_they_are_used():
         "from hybridstate import *; assert not hasattr(hybridstate, 'Missing')"
     )
     run(sys.executable, "-c", program)
+
+
+def test_generate_is_exported_lazily():
+    pytest.importorskip("transformers")
+    from hybridstate import generate
+    from hybridstate.integrations import transformers
+
+    assert generate is transformers.generate
 
 
 def test_the_core_runs_without_triton_and_the_extras():
