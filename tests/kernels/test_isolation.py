@@ -24,14 +24,13 @@ def spoil(tensor, value):
     return spoiled
 
 
-@cases(*RINGS, "gdn-doubled-fp32", "mamba-limits", "kda-bounded", "gdn-snapshot", interpret=RINGS)
-def test_a_wild_draft_leaves_the_recurrence_of_other_tokens_alone(case):
+def recurrence_of(case):
+    """Clean `[q, k, v, a, b]`, and a function from inputs to the kept outputs and the state."""
     cache = case(layers=[3])
     mixer, drawn = cache.config.mixer, {"dtype": cache.config.dtype, "device": case.device}
     generator = torch.Generator().manual_seed(0)
     weights = random_weights(mixer, generator=generator, **drawn)
     x, *gates = random_tokens(mixer, len(PARENTS), generator=generator, **drawn)
-    clean = [*mixer.split(x), *gates]
 
     def run(inputs):
         cache.allocate("a")
@@ -43,11 +42,28 @@ def test_a_wild_draft_leaves_the_recurrence_of_other_tokens_alone(case):
         cache.free("a")
         return out[KEPT], state
 
+    return [*mixer.split(x), *gates], run
+
+
+@cases(*RINGS, "gdn-doubled-fp32", "mamba-limits", "kda-bounded", "gdn-snapshot", interpret=RINGS)
+def test_a_wild_draft_leaves_the_recurrence_of_other_tokens_alone(case):
+    clean, run = recurrence_of(case)
     expected = run(clean)
-    for index in [1] if case.interpreted else range(5 if mixer.delta_rule else 4):
+    for index in [1] if case.interpreted else range(4 if clean[4] is None else 5):
         for value in WILD:
             inputs = [*clean[:index], spoil(clean[index], value), *clean[index + 1 :]]
             assert all(map(torch.equal, run(inputs), expected)), ("qkvab"[index], value)
+
+
+@cases("gdn", "kda", "gdn-doubled-fp32", interpret=["gdn"])
+def test_keys_that_overflow_only_in_the_solve_leave_other_tokens_alone(case):
+    """Each coupling of two keys is finite here, but their product along a path is not."""
+    (q, k, v, a, b), run = recurrence_of(case)
+    expected = run([q, k, v, a, b])
+    k, a, b = k.clone(), a.clone(), b.clone()
+    for node, size in zip(REJECTED, [1e36, 1.0, 1e-3, 1e-3, 1e-3], strict=True):
+        k[node], a[node], b[node] = size, -20, 20
+    assert all(map(torch.equal, run([q, k, v, a, b]), expected))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

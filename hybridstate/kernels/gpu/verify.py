@@ -76,6 +76,10 @@ from hybridstate.kernels.gpu.window import (
 from hybridstate.kernels.rows import LayerInputs, Rows
 from hybridstate.mixers import MixerWeights
 
+#: Only a key whose squared norm overflows couples more strongly, and its `d` is zero. Left in the
+#: system, it could overflow in the solve, and so reach tokens that do not descend from it.
+LARGEST_COUPLING = tl.constexpr(1e28)
+
 
 class WindowFactors(NamedTuple):
     x: Any
@@ -163,11 +167,11 @@ def _solve_window(
         from_history = dot(x, transposed(history.keys)) * history.to_end * (gain * from_start)
         from_state = gain * from_start * history.total
 
-    system = finite(tl.where(lineage & (line != source), weights * gain, 0.0))
+    system = tl.where(lineage & (line != source), weights * gain, 0.0)
     if C.delta_rule:
-        solution = substitute(system, C.width, C)
+        solution = substitute(tl.where(tl.abs(system) < LARGEST_COUPLING, system, 0.0), C.width, C)
     else:
-        solution = tl.where(line == source, 1.0, system)
+        solution = tl.where(line == source, 1.0, finite(system))
     return WindowFactors(
         transposed(x),
         tl.trans(from_state),
