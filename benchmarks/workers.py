@@ -70,7 +70,7 @@ def _serve(pipe: Connection) -> None:
 def _tidy() -> bool:
     """Give the GPU's memory back. False if a kernel's fault has made this process useless."""
     gc.collect()
-    gc.freeze()  # what is left is modules and kernels, which the next collection need not visit
+    gc.freeze()  # Only modules and kernels are left, which the next collection need not visit.
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()

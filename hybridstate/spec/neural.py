@@ -21,6 +21,7 @@ from hybridstate.spec.ambient import lasting_zeros
 from hybridstate.spec.drafter import Committed, Draft, Drafter
 from hybridstate.spec.model import Model, MTPLayers
 from hybridstate.spec.request import Request
+from hybridstate.spec.reuse import chunk_row, storable
 from hybridstate.spec.runner import Batch, StepRunner
 from hybridstate.spec.tree import grow_tree, offered
 from hybridstate.spec.watch import watch_of
@@ -120,7 +121,7 @@ class _NeuralDrafter(Drafter):
         self._absorb(committed, None)
         for request in committed.requests:
             if request.output:
-                self._store_prefix(request)
+                self._store_prefix(request, ended=False)
 
     def after_accept(self, committed: Committed) -> None:
         self._absorb(committed, self.width)
@@ -140,7 +141,7 @@ class _NeuralDrafter(Drafter):
         self._away.pop(request, None)
         try:
             if request.finish_reason in ("stop", "length"):
-                self._store_prefix(request)
+                self._store_prefix(request, ended=True)
         finally:
             for name in filter(self.cache.__contains__, self._ids(request)):
                 self.cache.free(name)
@@ -167,10 +168,20 @@ class _NeuralDrafter(Drafter):
                 rows = [Extend((request, stage), len(chunk))]
                 self._extend(stage, rows, None, chunk, self._no_hidden(len(chunk)))
 
-    def _store_prefix(self, request: Request) -> None:
+    def _store_prefix(self, request: Request, *, ended: bool) -> None:
         for stage in range(self._stages) if self.cache.config.num_checkpoints else ():
-            tokens = request.tokens(self._lag(stage), request.num_cached)
+            tokens = request.tokens(self._lag(stage), storable(request, ended=ended))
             self.cache.store_prefix((request, stage), tokens, namespace=(request.namespace, stage))
+
+    def _rows(
+        self, stage: int, requests: Sequence[Request], sizes: Sequence[int], width: int | None
+    ) -> list[Extend]:
+        """Rows for the requests' newest tokens. A prompt's keep a state where the target's do."""
+        runs = zip(requests, sizes, strict=True)
+        if width is not None:
+            return [Extend((request, stage), size) for request, size in runs if size]
+        lag = self._lag(stage)
+        return [chunk_row((r, stage), r, r.num_cached - n, n, lag) for r, n in runs if n]
 
     def _extend(
         self,
@@ -259,8 +270,7 @@ class DraftModelDrafter(_NeuralDrafter):
         return self._try_level(requests, level, self._nodes(tokens, parents, None))[0]
 
     def _absorb(self, committed: Committed, width: int | None) -> None:
-        runs = zip(committed.requests, committed.tokens, strict=True)
-        rows = [Extend((request, 0), len(tokens)) for request, tokens in runs]
+        rows = self._rows(0, committed.requests, [*map(len, committed.tokens)], width)
         self._extend(0, rows, width, upload([*chain(*committed.tokens)], self.cache.device), None)
 
     def _run(self, stage: int, step: Step, runs: _Nodes) -> None:
@@ -339,7 +349,7 @@ class MTPDrafter(_NeuralDrafter):
                 min(size, max(request.num_cached - self._lag(layer), 0))
                 for request, size in zip(requests, sizes, strict=True)
             ]
-            rows = [Extend((r, layer), n) for r, n in zip(requests, counts, strict=True) if n]
+            rows = self._rows(layer, requests, counts, width)
             if counts == sizes:
                 hidden = self._extend(layer, rows, width, tokens, before)[: len(tokens)]
                 continue

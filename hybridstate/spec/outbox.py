@@ -13,7 +13,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self.unread: dict[Request, list[int]] = {}
-        #: The queue of the stream that owns each unfinished request.
+        #: The queue of the stream that owns each unfinished request. No tokens means an error.
         self.queues: dict[Request, deque[Update]] = {}
 
     def subscribe(self, requests: Iterable[Request]) -> deque[Update]:
@@ -21,8 +21,9 @@ class Outbox:
         for request in requests:
             if request in self.unread:
                 queue.append((request, self.unread.pop(request)))
-            if request.finish_reason is None:
-                self.queues[request] = queue
+            self.queues[request] = queue
+            if request.finish_reason is not None:
+                self.close(request)
         return queue
 
     def post(self, request: Request, tokens: list[int]) -> None:
@@ -32,6 +33,12 @@ class Outbox:
             self.unread[request] += tokens
         else:
             self.unread[request] = tokens
+
+    def close(self, request: Request) -> None:
+        """Note that a request has ended. If it failed, the stream that owns it must hear."""
+        queue = self.queues.pop(request, None)
+        if queue is not None and request.error is not None:
+            queue.append((request, []))
 
     def take(self) -> dict[Request, list[int]]:
         unread, self.unread = self.unread, {}

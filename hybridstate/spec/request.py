@@ -23,6 +23,8 @@ class Request:
     namespace: Hashable = None
     #: What went wrong, if `finish_reason` is "error".
     error: str | None = None
+    #: The lengths within its prompt at which its state is kept for later requests, in order.
+    keep_at: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
         return f"Request({self.number})"

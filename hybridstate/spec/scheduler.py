@@ -7,6 +7,7 @@ from hybridstate.errors import CapacityError
 from hybridstate.managers import HybridCacheManager, Offloaded, RecurrentCacheManager
 from hybridstate.spec.drafter import Drafter
 from hybridstate.spec.request import Request, Stats
+from hybridstate.spec.reuse import PrefixPolicy, chunk_size
 
 #: A request starts, or comes back, only if all could then grow by this many tokens.
 HEADROOM = 64
@@ -27,7 +28,7 @@ class Scheduler:
         self.running: dict[Request, int] = {}
         #: Youngest first. Nothing new starts while any is here.
         self.preempted: dict[Request, Offloaded] = {}
-        config = cache.config
+        self.prefixes, config = PrefixPolicy(cache), cache.config
         self.most_running = min(config.max_requests, config.max_step_tokens // width)
         self._paged = isinstance(cache, HybridCacheManager)
 
@@ -56,12 +57,6 @@ class Scheduler:
         for place in (self.waiting, self.running, self.preempted, self.live):
             place.pop(request, None)
 
-    def store_prefix(self, request: Request) -> None:
-        """Offer what the cache holds of a running request to later ones."""
-        if self.cache.config.num_checkpoints:
-            tokens = request.tokens(0, request.num_cached)
-            self.cache.store_prefix(request, tokens, namespace=request.namespace)
-
     def next_batch(self, stats: Stats) -> tuple[list[Request], dict[Request, int]]:
         """Every request that is decoding, and as many prompt tokens as fit beside them."""
         if self.may_admit:
@@ -74,7 +69,7 @@ class Scheduler:
         chunks = {}
         for request in self.running:
             if budget and not request.output:
-                chunks[request] = min(budget, len(request.prompt) - request.num_cached)
+                chunks[request] = chunk_size(request, budget)
                 budget -= chunks[request]
         return decoding, chunks
 
@@ -117,10 +112,7 @@ class Scheduler:
             spare -= self._pages(request, HEADROOM)
             if spare < 0:
                 break
-            usable = len(request.prompt) - 1 if config.num_checkpoints else 0
-            request.num_cached = self.cache.allocate_from_prefix(
-                request, request.prompt[:usable], namespace=request.namespace
-            )
+            self.prefixes.start(request)
             del self.waiting[request]
             self.running[request] = int(self._paged and request.num_cached % config.page_size > 0)
             spare -= self.running[request]

@@ -16,6 +16,7 @@ from hybridstate.spec.accept import NOT_PROBABILITIES
 from hybridstate.spec.batch import ROOT, DecodeBatch, Drafted, Grid
 from hybridstate.spec.model import Model
 from hybridstate.spec.request import Request
+from hybridstate.spec.reuse import chunk_row
 from hybridstate.spec.runner import Batch, StepRunner
 from hybridstate.spec.sampler import Sampler
 from hybridstate.spec.sampling import NO_TOKEN
@@ -85,7 +86,7 @@ class Verifier:
         widths, width = (drafted.widths, drafted.width) if drafted else ([], 1)
         kind: Any = Verify if width > 1 else Extend
         rows = [*map(kind, decoding, widths)]
-        rows += [Extend(request, size) for request, size in chunks.items()]
+        rows += [chunk_row(r, r, r.num_cached, size) for r, size in chunks.items()]
         firsts = list(accumulate([*widths, *chunks.values()], initial=0))
         noise, count = self._sampler.noise([*decoding, *chunks], width), len(decoding)
         prompts = None

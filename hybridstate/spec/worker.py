@@ -209,13 +209,15 @@ class SpecWorker:
             yield  # type: ignore[misc]
             while queue or requests:
                 if queue:
-                    yield queue.popleft()
-                elif requests[0].finish_reason is None:
+                    request, tokens = queue.popleft()
+                    if not tokens:
+                        raise _error_of([request])
+                    yield request, tokens
+                elif requests[0].finish_reason is not None:
+                    requests.popleft()
+                else:
                     with self._guard.call("step") as interrupt:
                         self._step(interrupt, stats or self.stats)
-                elif (request := requests.popleft()).error is not None:
-                    # It failed in a step that something else ran.
-                    raise StepError(f"{request!r} has ended: {request.error}")
         finally:
             self._guard.when_free(partial(self._cancel, requests))
 
@@ -239,11 +241,10 @@ class SpecWorker:
                     self.cache.check()
             raise
         if failed:
-            others = f" ({len(failed) - 1} more ended with errors)" if len(failed) > 1 else ""
-            raise StepError(f"{failed[0]!r} has ended: {failed[0].error}{others}")
+            raise _error_of(failed)
 
     def _advance(self, stats: Stats) -> list[Request]:
-        """Run one step. Returns the requests that it ended with an error of their own."""
+        """Run one step. Returns the requests that failed in it, unless a stream will report them."""
         self._follow_model(look=self._scheduler.may_admit)
         decoding, chunks = self._scheduler.next_batch(stats)
         drafted = None
@@ -278,10 +279,11 @@ class SpecWorker:
         self._clear_outdated_prefixes()
         for request in {**chunks, **ended}:
             if request.output and request.error is None:
-                self._scheduler.store_prefix(request)
+                self._scheduler.prefixes.store(request, ended=request in ended)
+        failed = [r for r in ended if r.error is not None and r not in self._outbox.queues]
         if ended:
             self._finish(ended)
-        return [request for request in ended if request.error is not None]
+        return failed
 
     def _reader(self) -> DraftReader:
         return DraftReader(self._scheduler.width, self.model.vocab_size, self.cache.device)
@@ -352,7 +354,12 @@ class SpecWorker:
             for request, reason in reasons.items():
                 request.finish_reason = reason
                 self._sampler.states.pop(request, None)
-                self._outbox.queues.pop(request, None)
+                self._outbox.close(request)
                 if self.drafter is not None:
                     releases.callback(self.drafter.release, request)
                 self._scheduler.remove(request)
+
+
+def _error_of(failed: Sequence[Request]) -> StepError:
+    others = f" ({len(failed) - 1} more ended with errors)" if len(failed) > 1 else ""
+    return StepError(f"{failed[0]!r} has ended: {failed[0].error}{others}")

@@ -72,6 +72,17 @@ def test_a_stream_hears_that_its_request_failed_in_the_step_of_another(device):
         list(first)
 
 
+def test_one_requests_fault_is_raised_in_its_own_stream_alone(device):
+    worker = counting_worker(device)
+    worker.model.logits[2] = float("nan")
+    failing = worker.stream([worker.submit([0], 9)])
+    assert tokens_of(worker.stream([worker.submit([5], 6)])) == counted(5, 6)
+    assert tokens_of([next(failing), next(failing)]) == [1, 2]
+    with pytest.raises(StepError, match="not finite"):
+        next(failing)
+    assert_idle(worker)
+
+
 @pytest.mark.parametrize("call", ["step", "run", "cancel", "warmup", "submit"])
 def test_a_second_thread_is_refused_and_changes_nothing(call, device):
     worker, errors = counting_worker(device, graphs=False), []

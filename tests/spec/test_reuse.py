@@ -49,9 +49,36 @@ def test_a_second_turn_does_not_recompute_the_first(kind, device):
     reply, reused = turn(first)
     assert reused == 0
     assert turn([*first, *reply, 5, 6])[1] == 63 + 11
-    assert turn([*first, reply[0] ^ 1, 6])[1] == 63
-    assert turn(first)[1] == 48
+    assert turn([*first, reply[0] ^ 1, 6])[1] == 62
+    assert turn(first)[1] == 62
     assert turn(first, namespace="another tenant")[1] == 0
+    assert_idle(worker)
+
+
+@pytest.mark.parametrize("interval", [None, 16])
+@pytest.mark.parametrize("kind", ["none", "mtp", "model"])
+def test_the_prefixes_that_people_expect_to_hit(kind, interval, device):
+    model, system = tiny_model(FAMILY, device), PROMPTS[3][:21]
+    worker = new_worker(kind, device, num_checkpoints=32, checkpoint_interval=interval)
+    own_cache, found = getattr(worker.drafter, "cache", None), []
+
+    def reused(*prompts, namespace=None):
+        stats = Stats()
+        if own_cache is not None:
+            tokens = prompts[0][kind == "mtp" : -1]
+            found.append(own_cache.match_prefix(tokens, namespace=(namespace, 0)) + (kind == "mtp"))
+        output = generate(model, prompts, 2, worker=worker, stats=stats, namespace=namespace)
+        assert output == greedy(tiny_model(FAMILY), list(prompts), 2)
+        return stats.reused_tokens
+
+    assert reused([*system, 1, 2, 3]) == 0
+    assert reused([*system, 1, 2, 3]) == 23
+    assert reused([*system, 4, 5]) == (interval or 0)  # Here the prompts are first seen to part.
+    assert reused([*system, 6]) == reused([*system, *PROMPTS[2]]) == 21
+    assert reused([*system, 1, 2], [*system, 3, 4], [*system, 5, 6], namespace="batch") == 0
+    assert reused([*system, 7, 8], namespace="batch") == 21
+    if own_cache is not None:
+        assert [found[turn] for turn in (1, 3, 4, 6)] == [23, 21, 21, 21]
     assert_idle(worker)
 
 
