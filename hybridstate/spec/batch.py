@@ -10,7 +10,7 @@ import torch
 from hybridstate.errors import StepError, whole_number
 from hybridstate.spec.drafter import Draft
 from hybridstate.spec.request import Request
-from hybridstate.spec.runner import Batch
+from hybridstate.spec.runner import StepBatch
 from hybridstate.spec.tensors import integers, token_ids
 
 # The columns of `DecodeBatch.table`. Guesses that came from the host follow the root.
@@ -18,7 +18,7 @@ FIRST, WIDTH, REMAINING, ROOT = range(4)
 
 
 @dataclass(kw_only=True)
-class DecodeBatch(Batch):
+class DecodeBatch(StepBatch):
     """The tensors of the decoding rows. A row of zeros is padding."""
 
     #: All that the host knows of each row. It stays there until one copy takes it to its reader.

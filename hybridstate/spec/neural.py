@@ -22,7 +22,7 @@ from hybridstate.spec.drafter import Committed, Draft, Drafter
 from hybridstate.spec.model import Model, MTPLayers
 from hybridstate.spec.request import Request
 from hybridstate.spec.reuse import chunk_row, storable
-from hybridstate.spec.runner import Batch, StepRunner
+from hybridstate.spec.runner import StepBatch, StepRunner
 from hybridstate.spec.tree import grow_tree, offered
 from hybridstate.spec.watch import watch_of
 
@@ -32,7 +32,7 @@ VOCABULARY_PADDING = 1024
 
 
 @dataclass(kw_only=True)
-class _Nodes(Batch):
+class _Nodes(StepBatch):
     """The nodes of each request's draft so far, as `[rows, nodes]`."""
 
     tokens: Tensor

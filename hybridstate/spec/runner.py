@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(kw_only=True)
-class Batch:
+class StepBatch:
     """The tensors that a step's function reads. Each field is a tensor or None."""
 
     #: Whether the tensors have an entry for each token. Otherwise they have one for each row.
@@ -64,7 +64,7 @@ def bucket(rows: int, most: int) -> int:
 @dataclass
 class _Graph:
     frame: Frame
-    batch: Batch
+    batch: StepBatch
     #: None until it is captured, and again once the model has changed.
     replay: Callable[[], Any] | None = None
 
@@ -91,7 +91,7 @@ class StepRunner:
         function: "partial[Result]",
         rows: Sequence[Extend | Verify],
         width: int | None,
-        batch: Batch,
+        batch: StepBatch,
     ) -> Iterator[tuple[Step, Result]]:
         """Give the step and the function's result. The caller promotes, and an error aborts.
 
@@ -110,7 +110,7 @@ class StepRunner:
             raise
 
     def capture(
-        self, function: "partial[Any]", rows: int, width: int, batch: Batch
+        self, function: "partial[Any]", rows: int, width: int, batch: StepBatch
     ) -> _Graph | None:
         """The graph for such a step, which is captured now if need be. None if graphs are off."""
         if not self.use_graphs:
@@ -142,7 +142,7 @@ class StepRunner:
                 graph.replay = None
 
 
-def _call(function: "partial[Result]", step: Step, batch: Batch) -> Result:
+def _call(function: "partial[Result]", step: Step, batch: StepBatch) -> Result:
     if batch.parents is not None:
         step.set_parents(batch.parents)
     return function(step, batch)

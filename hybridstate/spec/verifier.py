@@ -17,7 +17,7 @@ from hybridstate.spec.batch import ROOT, DecodeBatch, Drafted, Grid
 from hybridstate.spec.model import Model
 from hybridstate.spec.request import Request
 from hybridstate.spec.reuse import chunk_row
-from hybridstate.spec.runner import Batch, StepRunner
+from hybridstate.spec.runner import StepBatch, StepRunner
 from hybridstate.spec.sampler import Sampler
 from hybridstate.spec.sampling import NO_TOKEN
 from hybridstate.spec.watch import watch_of
@@ -93,7 +93,7 @@ class Verifier:
         if chunks:
             uniform, noise = (None, None) if noise is None else (noise[count:, 0, 0], noise[:count])
             prompts = self._prompts(chunks, firsts[count + 1 :], uniform)
-        batch = _with_noise(drafted.batch, noise) if drafted else Batch()
+        batch = _with_noise(drafted.batch, noise) if drafted else StepBatch()
 
         function = partial(self._forward, prompts)
         outcomes: dict[Request, Outcome] = {}
@@ -127,7 +127,7 @@ class Verifier:
         device = self._cache.device
         return _Prompts(upload(tokens, device), upload([end - 1 for end in ends], device), uniform)
 
-    def _forward(self, prompts: _Prompts | None, step: Step, batch: Batch) -> _Output:
+    def _forward(self, prompts: _Prompts | None, step: Step, batch: StepBatch) -> _Output:
         """All of a step that happens on the device."""
         tokens, keep, grid = [], [], None
         if isinstance(batch, DecodeBatch):

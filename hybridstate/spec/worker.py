@@ -165,7 +165,7 @@ class SpecWorker:
             raise
 
     def warmup(self) -> None:
-        """Compile the cache's kernels and capture every CUDA graph now, so that no step has to."""
+        """Warm the cache up and capture every CUDA graph now, so that no step has to capture."""
         with self._guard.call("warmup") as interrupt, torch.no_grad(), autocast_for(self.cache):
             self._attach_drafter()
             self._follow_model(look=True)
@@ -244,7 +244,7 @@ class SpecWorker:
             raise _error_of(failed)
 
     def _advance(self, stats: Stats) -> list[Request]:
-        """Run one step. Returns the requests that failed in it, unless a stream will report them."""
+        """Run one step. Returns the requests that failed, unless a stream will report them."""
         self._follow_model(look=self._scheduler.may_admit)
         decoding, chunks = self._scheduler.next_batch(stats)
         drafted = None

@@ -80,14 +80,14 @@ class StandIn(nn.Module):
         return own.out_proj(out.reshape(1, len(x), -1))
 
 
-class Qwen35(StandIn):
+class Qwen35StandIn(StandIn):
     def project(self, hidden: torch.Tensor) -> tuple[Any, ...]:
         own = self.original
         z = own.in_proj_z(hidden).reshape(-1, own.head_v_dim)
         return own.in_proj_qkv(hidden), own.in_proj_a(hidden), own.in_proj_b(hidden), z
 
 
-class Qwen3Next(StandIn):
+class Qwen3NextStandIn(StandIn):
     def project(self, hidden: torch.Tensor) -> tuple[Any, ...]:
         own = self.original
         # Both projections are interleaved by key head.
@@ -98,7 +98,7 @@ class Qwen3Next(StandIn):
         return x, a.flatten(1), b.flatten(1), z.reshape(-1, own.head_v_dim)
 
 
-class Mamba(StandIn):
+class MambaStandIn(StandIn):
     def project(self, hidden: torch.Tensor) -> tuple[Any, ...]:
         own = self.original
         z, x, dt = own.in_proj(hidden).split(
@@ -109,9 +109,9 @@ class Mamba(StandIn):
 
 #: By `model_type`, less any "_text": where a decoder layer keeps its mixer, and the stand-in.
 FAMILIES: dict[str, tuple[str, type[StandIn]]] = {
-    "qwen3_5": ("linear_attn", Qwen35),
-    "qwen3_5_moe": ("linear_attn", Qwen35),
-    "qwen3_next": ("linear_attn", Qwen3Next),
-    "nemotron_h": ("mixer", Mamba),
-    "granitemoehybrid": ("mamba", Mamba),
+    "qwen3_5": ("linear_attn", Qwen35StandIn),
+    "qwen3_5_moe": ("linear_attn", Qwen35StandIn),
+    "qwen3_next": ("linear_attn", Qwen3NextStandIn),
+    "nemotron_h": ("mixer", MambaStandIn),
+    "granitemoehybrid": ("mamba", MambaStandIn),
 }
