@@ -39,7 +39,7 @@ class Drafted(NamedTuple):
     widths: list[int]
     width: int
     #: What is wrong with each bad draft, by row. Such a row holds only its root.
-    faults: dict[int, str]
+    errors: dict[int, str]
 
 
 class Grid:
@@ -72,16 +72,16 @@ class DraftReader:
                 f"draft() must return a Draft, or {len(requests)} lists of tokens: one per request"
             )
         guesses: list[Sequence[int]] = [()] * len(requests)
-        faults = {}
+        errors = {}
         for row, guess in enumerate(draft):
             try:
                 guesses[row] = self._checked(guess)
             except StepError as error:
-                faults[row] = str(error)
+                errors[row] = str(error)
         widths = [1 + len(guess) for guess in guesses]
         width = self._width if max(widths) > 1 else 1
         table = self._table(requests, widths, guesses, width - 1)
-        return Drafted(DecodeBatch(table=table), widths, width, faults)
+        return Drafted(DecodeBatch(table=table), widths, width, errors)
 
     def undrafted(self, requests: Sequence[Request]) -> Drafted:
         widths = [1] * len(requests)
@@ -101,7 +101,7 @@ class DraftReader:
         rows, device = len(requests), self._device
         tokens = integers("Draft.tokens", draft.tokens, (rows, None), device)
         size = whole_number("the width of Draft.tokens", tokens.shape[1], 1, self._width, StepError)
-        widths, faults = [size] * rows, {}
+        widths, errors = [size] * rows, {}
         if draft.widths is not None:
             given = draft.widths.tolist() if hasattr(draft.widths, "tolist") else draft.widths
             if not isinstance(given, Collection) or len(given) != rows:
@@ -110,10 +110,10 @@ class DraftReader:
                 try:
                     widths[row] = whole_number("each of Draft.widths", width, 1, size, StepError)
                 except StepError as error:
-                    widths[row], faults[row] = 1, str(error)
+                    widths[row], errors[row] = 1, str(error)
         table = self._table(requests, widths, [()] * rows, 0)
         if self._width == 1:
-            return Drafted(DecodeBatch(table=table), widths, 1, faults)
+            return Drafted(DecodeBatch(table=table), widths, 1, errors)
         # A token outside the vocabulary would stop the device. Any other guess is safe.
         guesses = self._widen(tokens[:, 1:].long().clamp(0, self._vocab_size - 1), size)
         batch = DecodeBatch(table=table, guesses=guesses)
@@ -126,7 +126,7 @@ class DraftReader:
             if not is_floats or probs.shape != shape:
                 raise StepError(f"Draft.probs must be a float tensor of shape {list(shape)}")
             batch.probs = self._widen(probs.to(device), size)
-        return Drafted(batch, widths, self._width, faults)
+        return Drafted(batch, widths, self._width, errors)
 
     def _widen(self, tensor: torch.Tensor, size: int) -> torch.Tensor:
         """Pad a narrow draft to the drafter's width, so that one graph serves every draft."""

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     nodes: Sequence[int]
     new_tokens: list[int]
     #: Why the request cannot go on.
-    fault: str | None = None
+    error: str | None = None
 
 
 class Verified(NamedTuple):
@@ -173,12 +173,12 @@ def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
 def _outcomes(drafted: Drafted, firsts: list[int], verdicts: list[Any]) -> list[Outcome]:
     outcomes, width, parents = [], drafted.width, drafted.batch.parents
     for row, (first, verdict) in enumerate(zip(firsts, verdicts, strict=False)):
-        if row in drafted.faults:
-            outcome = Outcome(first, (), [], drafted.faults[row])
+        if row in drafted.errors:
+            outcome = Outcome(first, (), [], drafted.errors[row])
         elif width == 1:
             outcome = _outcome(first, (0,), [verdict])
         elif not (count := verdict[0]):
-            outcome = Outcome(first, (), [], _fault_of_draft(drafted, row))
+            outcome = Outcome(first, (), [], _error_of_draft(drafted, row))
         elif parents is None:
             outcome = _outcome(first, range(count), verdict[1 : 1 + count])
         else:
@@ -194,8 +194,8 @@ def _outcome(first: int, nodes: Sequence[int], tokens: list[int]) -> Outcome:
     return Outcome(first, nodes, tokens)
 
 
-def _fault_of_draft(drafted: Drafted, row: int) -> str:
-    """Why the device found a row's draft unsound. This waits, but only after a fault."""
+def _error_of_draft(drafted: Drafted, row: int) -> str:
+    """Why the device found a row's draft unsound. This waits, but only after an error."""
     if drafted.batch.parents is not None:
         parents = drafted.batch.parents[row, : drafted.widths[row]].tolist()
         if not all(min(node - 1, 0) <= parent < node for node, parent in enumerate(parents)):

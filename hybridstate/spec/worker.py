@@ -260,7 +260,7 @@ class SpecWorker:
         stats.prompt_tokens += sum(chunks.values())
 
         ended: dict[Request, FinishReason] = {}
-        for request, (_, nodes, tokens, fault) in verified.outcomes.items():
+        for request, (_, nodes, tokens, error) in verified.outcomes.items():
             request.num_cached += len(nodes)
             if tokens:
                 stats.new_tokens += len(tokens)
@@ -268,8 +268,8 @@ class SpecWorker:
                 self._outbox.post(request, tokens)
                 if reason := self._sampler.states[request].take(tokens):
                     ended[request] = reason
-            if fault is not None:
-                request.error, ended[request] = fault, "error"
+            if error is not None:
+                request.error, ended[request] = error, "error"
         if self.drafter is not None:
             if sound := [request for request in decoding if request.error is None]:
                 self.drafter.after_accept(self._committed(sound, verified))
