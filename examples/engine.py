@@ -60,8 +60,8 @@ class Engine(RecurrentCacheManager):
         if DEVICE == "cuda":
             self.warmup()
             self.begin_step([], frame=self.decoding)
-            self.decode()  # torch's own kernels need a first run too
-            self.begin_step([], frame=self.decoding)  # with no rows, no request is touched
+            self.decode()  # torch's own kernels need a first run too.
+            self.begin_step([], frame=self.decoding)  # With no rows, no request is touched.
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 self.decode()

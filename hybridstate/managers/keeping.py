@@ -28,7 +28,7 @@ class SlotKeeper:
         """
         slots = self._slots
         if named is None:
-            slot = slots.choose(slots.sparing(spared), request, use)
+            slot = slots.choose(slots.for_requests(spared), request, use)
             if not (slots.is_free(slot) or self._checkpoints.can_evict(slot)):
                 raise StepError(f"slot {slot} was chosen, but {self._why_not_vacant(slot)}")
         else:

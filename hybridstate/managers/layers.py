@@ -8,6 +8,7 @@ import torch
 from hybridstate.errors import StepError
 from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
+from hybridstate.kernels.backend import backend_of
 from hybridstate.managers.guard import Guard
 from hybridstate.managers.phases import CLOSED, COMPLETE, UNTOUCHED, Phase
 from hybridstate.managers.requests import Requests
@@ -22,7 +23,7 @@ FINAL_KINDS = table.EXTEND | table.PROMPT
 class LayerOrder:
     def __init__(self, buffers: Buffers, guard: Guard, requests: Requests, steps: Steps) -> None:
         self._buffers, self._guard, self._requests, self._steps = buffers, guard, requests, steps
-        self._stages = steps.stages
+        self._stages, self._kernels = steps.stages, backend_of(buffers)
         self._first_layer = min(steps.stages, default=None)
         self._last_recurrent_layer = max(buffers.config.layers, default=None)
 
@@ -93,14 +94,14 @@ class LayerOrder:
         slots = np.where(step.live, self._requests.slots[step.packed.rings], -1)[~step.sizes.waits]
         step.borrowed.add(layer)
         rows = step.launch._replace(kinds=FINAL_KINDS)
-        buffers.kernels.fold(buffers, range(index, index + 1), rows, None)
+        self._kernels.fold(buffers, range(index, index + 1), rows, None)
         return buffers["conv"][index], buffers["ssm"][index], upload(slots, buffers.device).int()
 
     def take_back(self, step: StepRecord, layer: int) -> None:
         """Go on from what the borrower has left in the slots."""
         step.require_open()
         rows = step.launch._replace(kinds=FINAL_KINDS)
-        self._buffers.kernels.adopt(self._buffers, self._buffers.index_of(layer), rows)
+        self._kernels.adopt(self._buffers, self._buffers.index_of(layer), rows)
         self._record(step, layer, 0 if step.sizes.num_waiting else CONVOLVE | RECUR, False)
 
     def require_all(self, step: StepRecord, recording: bool) -> None:
@@ -129,9 +130,9 @@ class LayerOrder:
         if recording:
             first_stage = self._stages[layer] & -self._stages[layer]
             if layer == self._first_layer and stages & first_stage:
-                self._buffers.kernels.start_run(self._buffers, step.launch)
+                self._kernels.start_run(self._buffers, step.launch)
         elif step.phase in UNTOUCHED:
-            self._buffers.kernels.start_run(self._buffers, step.launch)
+            self._kernels.start_run(self._buffers, step.launch)
             self._steps.move(step, Phase.RUNNING)
 
     def _record(self, step: StepRecord, layer: int, stages: int, recording: bool) -> None:
@@ -146,6 +147,6 @@ class LayerOrder:
             step.frame.captured[layer] = step.frame.captured.get(layer, 0) | stages
             is_last = layer == self._last_recurrent_layer and stages & RECUR != 0
         if is_last and launch.checkpoints and launch.kinds & table.EXTEND and buffers.config.mixer:
-            buffers.kernels.checkpoint(buffers, launch._replace(kinds=table.EXTEND))
+            self._kernels.checkpoint(buffers, launch._replace(kinds=table.EXTEND))
         if phase is not step.phase:
             self._steps.move(step, phase)

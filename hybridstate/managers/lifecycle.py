@@ -177,16 +177,17 @@ class Lifecycle:
             if not tensor.numel():
                 continue
             # The extremes show any NaN too. torch cannot find those of an 8-bit tensor.
-            extremes = torch.stack((tensor.half() if tensor.itemsize == 1 else tensor).aminmax())
-            if extremes.to(dtype).isfinite().all():
+            least, most = (tensor.float() if tensor.itemsize == 1 else tensor).aminmax()
+            largest = torch.maximum(-least, most)
+            if largest.to(dtype).isfinite():
                 continue
-            if not extremes.isfinite().all():
+            if not largest.isfinite():
                 raise StepError(
                     f"state.{name} holds NaN or infinity, which would spoil every later token; "
                     "run the request's tokens again instead"
                 )
             raise StepError(
-                f"state.{name} reaches {float(extremes.abs().max()):.3g}, which overflows {dtype}; "
+                f"state.{name} reaches {float(largest):.3g}, which overflows {dtype}; "
                 f"give this cache a wider {'state_dtype' if name == 'ssm' else 'dtype'}"
             )
 
@@ -261,8 +262,16 @@ class Lifecycle:
                 return checkpoint.position, Provenance(self.generation)
             return checkpoint.position, requests.provenance[checkpoint.ring]
         self._keeper.require_vacant(slot)
-        promise = slots.kept.get(slot)
-        return promise.position if promise else None, Provenance(int(slots.generations[slot]))
+        provenance = Provenance(int(slots.generations[slot]))
+        if (promise := slots.kept.get(slot)) is None:
+            return None, provenance
+        is_latest_row = requests.last_step[promise.ring] == promise.serial
+        if is_latest_row and requests.lengths.upper(promise.ring) < promise.position:
+            raise StepError(
+                f"slot {slot} was not written, since the row that named it did not reach position "
+                f"{promise.position:,}; name it again in the row that does"
+            )
+        return promise.position, provenance
 
 
 def listed(call: str, items: Iterable[Item]) -> list[Item]:

@@ -118,7 +118,7 @@ class RecurrentCacheManager:
     @property
     def free_slots(self) -> int:
         """Slots that are empty, or hold only a checkpoint that may be evicted."""
-        return len(self._books.slots.for_requests)
+        return self._books.slots.num_available
 
     def slot(self, request: Hashable) -> int:
         return int(self._books.requests.slots[self._books.requests.ring(request)])

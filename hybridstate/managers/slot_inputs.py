@@ -5,7 +5,7 @@ import torch
 from hybridstate.config import MAX_LENGTH
 from hybridstate.errors import CapacityError, StepError, whole_number
 from hybridstate.kernels.checks import INDEX_DTYPES, check_tensor
-from hybridstate.kernels.slots import Batch, SlotBuffers, Verdicts
+from hybridstate.kernels.slots import SlotBatch, SlotBuffers, Verdicts
 
 Tensor = torch.Tensor
 
@@ -39,7 +39,7 @@ def by_group(buffers: SlotBuffers, name: str, slots: Tensor, count: int) -> Tens
     return slots[None] if is_flat else slots
 
 
-def checked_batch(buffers: SlotBuffers, batch: Batch) -> Batch:
+def checked_batch(buffers: SlotBuffers, batch: SlotBatch) -> SlotBatch:
     """The batch as the kernels take it."""
     config, count = buffers.config, count_rows(buffers, "slots", batch.slots)
     for name in ("rings", "lengths"):
@@ -76,7 +76,7 @@ def checked_verdicts(buffers: SlotBuffers, verdicts: Verdicts, count: int) -> Ve
     return verdicts._replace(checkpoint_slots=slots)
 
 
-def _check_trees(buffers: SlotBuffers, batch: Batch, count: int) -> None:
+def _check_trees(buffers: SlotBuffers, batch: SlotBatch, count: int) -> None:
     links = {"first_children": batch.first_children, "next_siblings": batch.next_siblings}
     num_links = sum(tensor is not None for tensor in links.values())
     if num_links == 1 or (num_links and batch.parents is not None):

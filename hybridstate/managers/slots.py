@@ -9,12 +9,13 @@ from hybridstate.config import MAX_LENGTH, CacheConfig
 from hybridstate.errors import ConfigError, StepError, whole_number
 from hybridstate.kernels import layers
 from hybridstate.kernels import rows as table
+from hybridstate.kernels.backend import backend_of
 from hybridstate.kernels.buffers import empty_buffer, resolve_device
 from hybridstate.kernels.checks import check_tensor
 from hybridstate.kernels.compiling import warm_layer
 from hybridstate.kernels.functions import raise_faults
 from hybridstate.kernels.rows import Rows
-from hybridstate.kernels.slots import Batch, SlotBuffers, Tables, Verdicts, check_slot_config
+from hybridstate.kernels.slots import SlotBatch, SlotBuffers, Tables, Verdicts, check_slot_config
 from hybridstate.managers.guard import Guard, between_replays, guarded
 from hybridstate.managers.lanes import Lane, SlotStep, SlotStepRecord
 from hybridstate.managers.phases import Phase, moved
@@ -56,7 +57,7 @@ class SlotCacheManager:
             config, self.device, backend, self.make_buffer, max_groups, first_slot
         )
         self.backend, self._guard = self.buffers.backend, Guard(self.buffers)
-        self._kernels = self.buffers.kernels
+        self._kernels = backend_of(self.buffers)
         self._alarm = self.buffers.alarm.numpy()
         #: A lane for each open step, then the one for folds. `bind` makes them.
         self._lanes: list[Lane] = []
@@ -104,10 +105,10 @@ class SlotCacheManager:
             return
         buffers, tables = self.buffers, self._lanes[-1].tables(0, 1)
         padding = torch.full((buffers.num_groups, 1), -1, device=self.device)
-        batch = Batch(padding, padding[0], padding[0], 0, None, 0, False, *[None] * 5)
+        batch = SlotBatch(padding, padding[0], padding[0], 0, None, 0, False, *[None] * 5)
         self._kernels.begin_slots(buffers, tables, batch)
         self._commit(tables, Verdicts(padding[0], None), trees=True, checkpoints=True)
-        self._kernels.look_at_slots(buffers, tables, padding, padding, None)
+        self._kernels.plan_folds(buffers, tables, padding, padding, None)
         if layers:
             rows = Rows(tables.fields[0], 1, table.WINDOWS | table.PROMPT, 1)
             warm_layer(buffers.by_layer[0], rows)
@@ -150,7 +151,7 @@ class SlotCacheManager:
             raise StepError("a step with tokens needs a row, even if it is only one of padding")
         trees = parents, first_children, next_siblings
         marks = checkpoint_slots, checkpoint_positions
-        batch = Batch(slots, rings, lengths, width, offsets, tokens, final, *trees, *marks)
+        batch = SlotBatch(slots, rings, lengths, width, offsets, tokens, final, *trees, *marks)
         batch = checked_batch(buffers, batch)
 
         tables = self._lanes[lane].tables(0, count)
@@ -277,7 +278,7 @@ class SlotCacheManager:
             check_tensor("mask", mask, (count,), (torch.bool,), self.device)
         if count:
             tables = self._lanes[-1].tables(0, count)
-            self._kernels.look_at_slots(buffers, tables, sources, targets, mask)
+            self._kernels.plan_folds(buffers, tables, sources, targets, mask)
             self._kernels.write_slots(buffers, tables, table.FLUSH | table.COPY)
 
     @between_replays

@@ -13,6 +13,7 @@ import torch
 from hybridstate.errors import CapacityError, StepError
 from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
+from hybridstate.kernels.backend import backend_of
 from hybridstate.kernels.checks import check_parents
 from hybridstate.kernels.traced import handle_of
 from hybridstate.managers.guard import Guard
@@ -148,7 +149,7 @@ class StepRecord(Step):
             frame.sets_parents = True
         if len(parents):
             self.launch, self._set_parents_called = self.launch._replace(trees=True), True
-            buffers.kernels.set_parents(buffers, self.launch, parents, by_row)
+            backend_of(buffers).set_parents(buffers, self.launch, parents, by_row)
 
 
 class FrameRecord(Frame):

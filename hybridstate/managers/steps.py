@@ -7,6 +7,7 @@ import numpy as np
 from hybridstate.errors import CapacityError, StepError, whole_number
 from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
+from hybridstate.kernels.backend import backend_of
 from hybridstate.kernels.functions import raise_faults
 from hybridstate.managers.guard import Guard
 from hybridstate.managers.packing import PackedRows, Packer
@@ -39,7 +40,7 @@ class Steps:
     ) -> None:
         config = buffers.config
         self._buffers, self._guard, self._requests, self.stages = buffers, guard, requests, stages
-        self.packer = Packer(config, requests)
+        self.packer, self._kernels = Packer(config, requests), backend_of(buffers)
         #: By serial number, the steps that the device may still act on: unfinished or in a frame.
         self._open: dict[int, StepRecord] = {}
         #: How the newest step ended, once it is no longer among those.
@@ -136,7 +137,7 @@ class Steps:
                 self._open.pop(step.serial, None)
             offered = requests.lengths.offer(packed.rings, sizes.widths, sizes.widest, sizes.finals)
             step.fill(serial, packed, launch, lane)
-            buffers.kernels.begin(buffers, staged[: count + 1], launch, bool(frame and self.stages))
+            self._kernels.begin(buffers, staged[: count + 1], launch, bool(frame and self.stages))
             self._reports[self._staging.turn] = Report(serial, packed.rings, offered, count)
             self._staging.release()
             requests.last_step[packed.rings] = serial

@@ -22,9 +22,9 @@ class SlotPolicy:
     def choose(self, candidates: Collection[int], request: Hashable, use: SlotUse) -> int | None:
         """One of `candidates`, or None if there is no slot for this use.
 
-        The free slots come first, and then those of evictable checkpoints, least recently used
-        first. The collection is a live view, so a slot that you release here joins it. The cache
-        may not take the slot after all, so count it as taken only in `on_take`.
+        They are the free slots. If none is free, they are the slots of evictable checkpoints,
+        least recently used first. The collection is a live view, so a slot that you release here
+        joins it. The cache may not take the slot after all, so count it as taken only in `on_take`.
         """
         return next(iter(candidates), None)
 
@@ -45,20 +45,27 @@ class Promise(NamedTuple):
 
 
 class Candidates(Collection[int]):
-    """A live view of some groups of slots, without the one that is `spared`."""
+    """A live view of the `free` slots or, if there is none, of the `evictable` ones."""
 
-    def __init__(self, groups: tuple[Collection[int], ...], spared: int | None = None) -> None:
-        self._groups, self._spared = groups, spared
+    def __init__(
+        self, free: list[Collection[int]], evictable: Collection[int], spared: int | None = None
+    ) -> None:
+        self._free, self._evictable, self._spared = free, evictable, spared
 
     def __iter__(self) -> Iterator[int]:
-        slots = chain(*self._groups)
-        return slots if self._spared is None else (slot for slot in slots if slot != self._spared)
+        return (slot for slot in chain(*self._groups()) if slot != self._spared)
 
     def __contains__(self, slot: object) -> bool:
-        return slot != self._spared and any(slot in group for group in self._groups)
+        return slot != self._spared and any(slot in group for group in self._groups())
 
     def __len__(self) -> int:
-        return sum(len(group) - (self._spared in group) for group in self._groups)
+        return sum(map(self._size, self._groups()))
+
+    def _size(self, group: Collection[int]) -> int:
+        return len(group) - (self._spared in group)
+
+    def _groups(self) -> list[Collection[int]]:
+        return self._free if any(map(self._size, self._free)) else [self._evictable]
 
 
 class Slots:
@@ -80,10 +87,13 @@ class Slots:
         self.kept: dict[int, Promise | None] = {}
         #: The `Provenance.generation` of the state in each free or kept slot.
         self.generations = np.zeros(size, np.int64)
-        self.for_requests = Candidates((self._left, self._blank, self.evictable))
-        self.for_checkpoints = Candidates((self._blank, self.evictable))
-        self.for_replacing = Candidates((self.evictable,))
-        self._question: tuple[Candidates, SlotUse] = self.for_requests, "request"
+        self.for_checkpoints = Candidates([self._blank], self.evictable)
+        self.for_replacing = Candidates([], self.evictable)
+        self._question: tuple[Candidates, SlotUse] | None = None
+
+    @property
+    def num_available(self) -> int:
+        return len(self._left) + len(self._blank) + len(self.evictable)
 
     def is_free(self, slot: int) -> bool:
         return slot in self._blank or slot in self._left
@@ -93,9 +103,8 @@ class Slots:
             return slot
         return whole_number(name, slot, 0, self.size - 1, StepError)
 
-    def sparing(self, slot: int | None) -> Candidates:
-        """The candidates for a request, without `slot`."""
-        return Candidates((self._left, self._blank, self.evictable), slot)
+    def for_requests(self, spared: int | None = None) -> Candidates:
+        return Candidates([self._left, self._blank], self.evictable, spared)
 
     def choose(self, candidates: Candidates, request: Hashable, use: SlotUse) -> int:
         """The slot that the hook names. It is in range, but the caller must see if it is vacant."""
@@ -103,10 +112,10 @@ class Slots:
         try:
             return self.checked("the chosen slot", self._ask(request))
         finally:
-            self._question = self.for_requests, "request"
+            self._question = None
 
     def ask_policy(self, request: Hashable) -> int:
-        candidates, use = self._question
+        candidates, use = self._question or (self.for_requests(), "request")
         if (slot := self._policy.choose(candidates, request, use)) is not None:
             return slot
         if candidates:
@@ -114,12 +123,12 @@ class Slots:
                 f"{type(self._policy).__name__}.choose gave none of the {len(candidates):,} slots "
                 "that it was offered; free a slot that it accepts"
             )
-        raise self._shortage(1, 0)
+        raise self._shortage(1)
 
     def require_room(self, count: int) -> None:
         """Raise unless `count` more requests can have slots, or the policy may yet find some."""
-        if count > len(self.for_requests) and type(self._policy) is SlotPolicy:
-            raise self._shortage(count, len(self.for_requests))
+        if count > self.num_available and type(self._policy) is SlotPolicy:
+            raise self._shortage(count - self.num_available)
 
     def take(self, slot: int) -> None:
         """Hand a free or kept slot to a request or a checkpoint."""
@@ -150,9 +159,9 @@ class Slots:
             if not (self.is_free(slot) or slot in held or slot in self.kept):
                 self.give(slot, left=True)
 
-    def _shortage(self, needed: int, available: int) -> CapacityError:
+    def _shortage(self, needed: int) -> CapacityError:
         return CapacityError(
-            f"the call needs {needed:,} of num_slots={self.size:,} slots, and {available:,} can be "
-            f"had. {len(self.kept):,} are kept or hold named checkpoints; give some back with "
+            f"the call needs {needed:,} more of num_slots={self.size:,} slots than can be had. "
+            f"{len(self.kept):,} are kept or hold named checkpoints; give some back with "
             "release_slot or free_checkpoint, or raise num_slots"
         )

@@ -5,6 +5,7 @@ import torch
 
 from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
+from hybridstate.kernels.backend import backend_of
 from hybridstate.kernels.functions import resume
 from hybridstate.memory import staging_buffers
 from hybridstate.pools.staging import Staging
@@ -18,7 +19,7 @@ class StatePool:
 
     def __init__(self, buffers: Buffers) -> None:
         config = buffers.config
-        self.buffers = buffers
+        self.buffers, self._kernels = buffers, backend_of(buffers)
         self._layers = range(len(config.layers))
         self._table = buffers["step_rows"][-1]
         self._staging = Staging(staging_buffers(config)["read_staging"], buffers.device)
@@ -77,10 +78,10 @@ class StatePool:
         fields[:count, table.KIND], fields[:count, table.RECEIVER_RING] = table.FLUSH, receivers
         fields[:count, table.SLOT], fields[:count, table.RING] = slots, rings
         rows = Rows(self._table[:count], 0, table.FLUSH)
-        self.buffers.kernels.begin(self.buffers, staged[: count + 1], rows, False)
+        self._kernels.begin(self.buffers, staged[: count + 1], rows, False)
         self._staging.release()
         return rows
 
     def _fold(self, rows: Rows, into: tuple[Tensor, Tensor] | None) -> None:
         if len(rows.table) and self._layers:
-            self.buffers.kernels.fold(self.buffers, self._layers, rows, into)
+            self._kernels.fold(self.buffers, self._layers, rows, into)

@@ -25,7 +25,7 @@ class Link:
         self._device, self._on_gpu = device, device.type == "cuda"
 
     @cached_property
-    def side(self) -> torch.Stream:
+    def _side(self) -> torch.Stream:
         return torch.Stream(self._device)
 
     def host_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -37,8 +37,8 @@ class Link:
         if not self._on_gpu:
             _run(jobs)
             return None
-        _relay(jobs, current_stream(self._device), self.side)
-        return self.side.record_event()
+        _relay(jobs, current_stream(self._device), self._side)
+        return self._side.record_event()
 
     def receive(self, jobs: Iterable[Job], after: Iterable[torch.Event]) -> None:
         """Make on the side, once these events have passed, and use on the current stream."""
@@ -47,8 +47,8 @@ class Link:
                 event.synchronize()
             return _run(jobs)
         for event in after:
-            self.side.wait_event(event)
-        _relay(jobs, self.side, current_stream(self._device))
+            self._side.wait_event(event)
+        _relay(jobs, self._side, current_stream(self._device))
 
 
 def _run(jobs: Iterable[Job]) -> None:

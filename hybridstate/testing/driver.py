@@ -20,7 +20,7 @@ from hybridstate.mixers import MixerWeights
 from hybridstate.state import RequestState
 from hybridstate.testing.contract import Measured, Meter, require_contract
 from hybridstate.testing.poison import poison
-from hybridstate.testing.reference import Reference, Tokens
+from hybridstate.testing.reference import LayerTokens, Reference
 from hybridstate.testing.samples import random_tokens, random_weights
 
 Tensor = torch.Tensor
@@ -54,7 +54,7 @@ class Trial:
     step: Step
     rows: list[RequestRow]
     #: Per layer, packed, on the CPU. Padding is NaN. A test may change them before `run`.
-    inputs: list[Tokens]
+    inputs: list[LayerTokens]
     #: Per request, `[layers, width, value_heads, value_dim]` on the CPU.
     outputs: dict[Hashable, Tensor] = field(default_factory=dict)
     #: Per Verify request, what it should hold after each node.
@@ -115,7 +115,7 @@ class Driver:
         if isinstance(cache, HybridCacheManager) and mixer and attention:
             shape = (3, attention.kv_heads, attention.head_dim)
             for layer in attention.layers:
-                channels = torch.randint(mixer.conv_dim, shape, generator=generator)
+                channels = torch.randint(mixer.conv_dim, shape, generator=generator, device="cpu")
                 self._channels[layer] = channels.to(cache.device)
             for name in ("keys", "values"):
                 cache.buffers[name].fill_(torch.nan)
@@ -130,7 +130,7 @@ class Driver:
         return tuple(None if x is None else x.to(device, non_blocking=True) for x in tensors)
 
     def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> Tensor:
-        return self.upload([torch.tensor(values, dtype=dtype)])[0]
+        return self.upload([torch.tensor(values, dtype=dtype, device="cpu")])[0]
 
     def allocate(self, *requests: Hashable, slot: int | None = None) -> None:
         for request in requests:
@@ -162,7 +162,7 @@ class Driver:
         self._trials.update(dict.fromkeys((row.request for row in rows), trial))
         return trial
 
-    def draw(self, request: Hashable, count: int) -> list[Tokens]:
+    def draw(self, request: Hashable, count: int) -> list[LayerTokens]:
         """The request's next `count` tokens, for each layer."""
         if request not in self._generators:
             seed = zlib.crc32(repr((self._seed, request)).encode())
@@ -178,13 +178,13 @@ class Driver:
                 self._edit_tokens(*tokens)
         return layers
 
-    def padding(self, count: int) -> list[Tokens]:
+    def padding(self, count: int) -> list[LayerTokens]:
         layers = self.draw(Ellipsis, count)
         for values in (values for tokens in layers for values in tokens if values is not None):
             values.fill_(torch.nan)
         return layers
 
-    def forward(self, step: Step, inputs: Sequence[Tokens]) -> Results:
+    def forward(self, step: Step, inputs: Sequence[LayerTokens]) -> Results:
         """Run every layer on device tensors, without waiting for the device."""
         results = []
         for (layer, weights), tokens in zip(self.weights.items(), inputs, strict=True):
@@ -201,7 +201,7 @@ class Driver:
     def judge(self, trial: Trial, results: Results) -> Trial:
         """Compare the results of a step with the oracle's, and take its final tokens in."""
         results = [(mixed.cpu(), out.cpu()) for mixed, out in results]
-        served, first = torch.zeros(trial.step.num_tokens, dtype=torch.bool), 0
+        served, first = torch.zeros(trial.step.num_tokens, dtype=torch.bool, device="cpu"), 0
         for row in trial.rows:
             span, first = slice(first, first + row.width), first + row.width
             if row.request not in trial.dropped:
@@ -216,7 +216,9 @@ class Driver:
             raise AssertionError("padding and the rows of freed requests must output zero")
         return trial
 
-    def follow(self, row: RequestRow, inputs: Sequence[Tokens], results: Results) -> list[Expected]:
+    def follow(
+        self, row: RequestRow, inputs: Sequence[LayerTokens], results: Results
+    ) -> list[Expected]:
         """Judge one row. Returns what its request should hold after each node, or after all."""
         start, layers, meter = self.expected[row.request], [], self._meters["output"]
         nodes = Verify(row.request, row.width, row.parents)
@@ -304,11 +306,11 @@ def parents_of(row: RequestRow) -> Sequence[int]:
     return range(-1, row.width - 1) if row.parents is None else row.parents
 
 
-def cut(tokens: Tokens, span: slice | Tensor) -> Tokens:
+def cut(tokens: LayerTokens, span: slice | Tensor) -> LayerTokens:
     x, a, b = tokens
     return x[span], a[span], None if b is None else b[span]
 
 
-def pack(rows: Sequence[Tokens]) -> Tokens:
+def pack(rows: Sequence[LayerTokens]) -> LayerTokens:
     x, a, b = zip(*rows, strict=True)
     return torch.cat(x), torch.cat(a), None if b[0] is None else torch.cat(b)

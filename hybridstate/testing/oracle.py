@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.nn.functional as F
 
-from hybridstate.mixers import GatedDelta, KimiDelta, Mamba2, Mixer, MixerWeights
+from hybridstate.mixers import Mixer, MixerWeights
 
 Tensor = torch.Tensor
 
@@ -33,7 +33,7 @@ class Oracle:
         self.ssm = zeros(mixer.value_heads, mixer.value_dim, mixer.key_dim)
 
     def copy(self) -> "Oracle":
-        return copy.copy(self)  # its tensors are replaced, never changed
+        return copy.copy(self)  # Its tensors are replaced, and never changed.
 
     def extend(
         self, x: Tensor, a: Tensor, b: Tensor | None, *, mixed: Tensor | None = None
@@ -43,7 +43,10 @@ class Oracle:
         `mixed` replaces the convolution's result, to judge the recurrence alone.
         """
         windows = self._windows(x, None)
-        outputs = [self._recur(*token) for token in self._tokens(windows, x, a, b, mixed)]
+        outputs = []
+        for token in self._tokens(windows, x, a, b, mixed):
+            self.ssm, output = self._recur(self.ssm, *token)
+            outputs.append(output)
         self.conv = windows[-1, :, 1:]
         return torch.stack(outputs)
 
@@ -64,7 +67,8 @@ class Oracle:
             parent = t - 1 if parents is None else parents[t]
             after.append((self if parent < 0 else after[parent]).copy())
             after[t].conv = windows[t, :, 1:]
-            outputs.append(after[t]._recur(*token))
+            after[t].ssm, output = self._recur(after[t].ssm, *token)
+            outputs.append(output)
         return torch.stack(outputs), after
 
     def convolve(self, x: Tensor, *, parents: Sequence[int] | None = None) -> Tensor:
@@ -97,31 +101,32 @@ class Oracle:
         q, k = (x.repeat_interleave(heads // mixer.key_heads, 1) for x in (q, k))
         rate = weights.A_log.to(self._precision).exp()[:, None]
         raw = a.to(self._precision).reshape(len(a), heads, -1) + weights.dt_bias.reshape(heads, -1)
-        dt = F.softplus(raw)
-        if isinstance(mixer, Mamba2):
-            dt = dt.clamp(*mixer.dt_limit)
-        g = -rate * dt
-        if isinstance(mixer, KimiDelta) and mixer.gate_lower_bound is not None:
-            g = mixer.gate_lower_bound * (rate * raw).sigmoid()
+        dt, lower_bound = F.softplus(raw).clamp(*mixer.gates.dt_limit), mixer.gates.lower_bound
+        g = -rate * dt if lower_bound is None else lower_bound * (rate * raw).sigmoid()
         if b is None:
             strength = dt
         else:
             q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
             q = q * mixer.key_dim**-0.5
-            doubled = isinstance(mixer, GatedDelta) and mixer.double_beta
-            strength = b.to(self._precision).sigmoid()[..., None] * (2 if doubled else 1)
+            strength = b.to(self._precision).sigmoid()[..., None] * mixer.gates.beta_scale
         skip = torch.zeros_like(v) if weights.D is None else weights.D[:, None] * v
         columns = (x[..., None] for x in (q, k, v, strength))
         return zip(*columns, g.exp()[:, :, None], skip, strict=True)
 
-    def _recur(
-        self, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, decay: Tensor, skip: Tensor
-    ) -> Tensor:
-        state = self.ssm.to(decay.dtype) * decay
-        d = strength * (v - state.bmm(k) if self.mixer.delta_rule else v)
+    def _recur(self, state: Tensor, *token: Tensor) -> tuple[Tensor, Tensor]:
+        """The state after one token, and that token's output."""
+        q, k, v, strength, decay, skip = token
+        state = state.to(decay.dtype) * decay
+        d = strength * (v - _times(state, k) if self.mixer.delta_rule else v)
         state.addcmul_(d, k.mT)
-        self.ssm = state.to(self._state_dtype).to(self._precision)
-        return state.bmm(q)[..., 0] + skip
+        return state.to(self._state_dtype).to(self._precision), _times(state, q)[..., 0] + skip
+
+
+def _times(state: Tensor, vector: Tensor) -> Tensor:
+    """`state @ vector`. Below float64, autocast or the matmul precision could round a matmul."""
+    if state.dtype == torch.float64:
+        return state.bmm(vector)
+    return (state * vector.mT).sum(-1, keepdim=True)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -12,7 +12,8 @@ from hybridstate.testing.contract import Meter
 from hybridstate.testing.oracle import Oracle
 
 Tensor = torch.Tensor
-Tokens = tuple[Tensor, Tensor, Tensor | None]
+#: One layer's `x`, `a` and `b` for some tokens.
+LayerTokens = tuple[Tensor, Tensor, Tensor | None]
 
 
 class Reference(NamedTuple):
@@ -32,7 +33,13 @@ class Reference(NamedTuple):
         return cls(Oracle(config.mixer, weights), loop)
 
     def follow(
-        self, what: str, row: RequestRow, tokens: Tokens, mixed: Tensor, out: Tensor, meter: Meter
+        self,
+        what: str,
+        row: RequestRow,
+        tokens: LayerTokens,
+        mixed: Tensor,
+        out: Tensor,
+        meter: Meter,
     ) -> list["Reference"]:
         """Judge a row's convolution and outputs. Returns the state after each node, or the last.
 
@@ -61,7 +68,7 @@ class Reference(NamedTuple):
 
 
 def _run(
-    oracle: Oracle, row: RequestRow, tokens: Tokens, mixed: Tensor | None
+    oracle: Oracle, row: RequestRow, tokens: LayerTokens, mixed: Tensor | None
 ) -> tuple[Tensor, list[Oracle]]:
     if isinstance(row, Verify):
         return oracle.verify(*tokens, parents=row.parents, mixed=mixed)

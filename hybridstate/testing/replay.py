@@ -1,6 +1,7 @@
 """A driver's steps through a frame, captured wherever that is possible."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -8,6 +9,13 @@ import torch
 from hybridstate.managers import Frame, HybridCacheManager, Verify
 from hybridstate.managers.rows import RequestRow
 from hybridstate.testing.driver import Driver, Results, Trial, parents_of
+
+
+@contextmanager
+def capture(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+    """torch's own capture stream stays on whichever GPU captured first, so this brings its own."""
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+        yield
 
 
 class Replay:
@@ -33,7 +41,7 @@ class Replay:
                 cache.warmup()
             cache.begin_step([], frame=frame)
             self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph):
+            with capture(self._graph, cache.device):
                 self._calls()
 
     def begin(self, rows: Sequence[RequestRow], counts: Sequence[int] = ()) -> Trial:

@@ -147,7 +147,7 @@ class SlotDriver:
             for row, (start, stop) in zip(trial.rows, pairwise(trial.offsets), strict=True)
             if row and row.request not in refused
         ]
-        padding = torch.ones(trial.step.num_tokens, dtype=torch.bool)
+        padding = torch.ones(trial.step.num_tokens, dtype=torch.bool, device="cpu")
         for _, span in served:
             padding[span] = False
         after: dict[Hashable, list[list[Reference]]] = {row.request: [] for row, _ in served}
@@ -258,7 +258,7 @@ class SlotDriver:
         self, rows: Sequence[RequestRow | None], width: int, as_links: bool
     ) -> dict[str, Tensor]:
         """What lies past a row's width, and in rows that are no draft, is no tree."""
-        parents, children, siblings = torch.full((3, len(rows), width), -1)
+        parents, children, siblings = torch.full((3, len(rows), width), -1, device="cpu")
         for number, row in enumerate(rows):
             if not isinstance(row, Verify):
                 continue

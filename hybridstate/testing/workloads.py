@@ -54,7 +54,7 @@ def typical(cache: RecurrentCacheManager, steps: int, **sizes: int) -> Driver:
 
 
 def _slow(weights: MixerWeights) -> None:
-    weights.A_log.sub_(math.log(200))  # a token then decays the state by 0.01% to 0.1%
+    weights.A_log.sub_(math.log(200))  # A token then decays the state by 0.01% to 0.1%.
 
 
 def slow_decay(cache: RecurrentCacheManager, steps: int, **sizes: int) -> Driver:
@@ -62,7 +62,7 @@ def slow_decay(cache: RecurrentCacheManager, steps: int, **sizes: int) -> Driver
 
 
 def _slow_driver(cache: RecurrentCacheManager) -> Driver:
-    if getattr(cache.config.mixer, "gate_lower_bound", None) is None:
+    if cache.buffers.mixer.gates.lower_bound is None:
         return Driver(cache, edit_weights=_slow, slow_decay=True)
 
     def nearly_closed(weights: MixerWeights) -> None:
@@ -78,7 +78,9 @@ def repeated_keys(cache: RecurrentCacheManager, steps: int, **sizes: int) -> Dri
     assert mixer is not None
 
     def edit(x: Tensor, a: Tensor, b: Tensor | None) -> None:
-        mixer.split(x)[1].copy_(torch.linspace(-2, 2, mixer.key_dim))
+        mixer.split(x)[1].copy_(
+            torch.linspace(-2, 2, mixer.key_dim, dtype=torch.float32, device="cpu")
+        )
         if b is not None:
             b.add_(7)
 

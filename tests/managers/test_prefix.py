@@ -1,11 +1,14 @@
 """The prefix cache: what it finds, what it shares and what it evicts."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from hybridstate import CapacityError, ConfigError, Extend, StepError
+from hybridstate import CapacityError, ConfigError, Extend, StepError, Verify
 from tests.harness.catalogue import KINDS, Case, cases
 from tests.harness.token_driver import TokenDriver, text
+from tests.managers.tracing import traced
 
 
 def remember(driver, tokens, **options):
@@ -144,3 +147,75 @@ def test_bad_arguments_are_refused():
     with pytest.raises(StepError, match="hashable"):
         driver.cache.match_prefix([1], namespace=[])
     assert driver.cache.requests == ("a",)
+
+
+@cases(*KINDS, interpret=())
+@pytest.mark.parametrize("interval", [None, 8])
+def test_a_state_is_kept_where_prompts_were_seen_to_part(case, interval):
+    driver = TokenDriver(cache := case(num_checkpoints=8, checkpoint_interval=interval))
+    system, reused = text(13), []
+    for tail in ([1] * 9, [2] * 4, [3] * 2, [2] * 4):
+        prompt = system + tail
+        found = driver.reuse("a", prompt[:-1])
+        parting = cache.shared_prefix(prompt[:-1])
+        if found < parting:
+            driver.extend("a", prompt[found:parting], checkpoint=(parting, None))
+        last = (len(prompt) - 1, None) if max(found, parting) < len(prompt) - 1 else None
+        driver.extend("a", prompt[max(found, parting) :], checkpoint=last)
+        cache.store_prefix("a", prompt)
+        driver.free("a")
+        reused.append(found)
+    assert reused == [0, interval or 0, 13, 16]
+
+
+def test_a_checkpoint_of_the_caches_choosing_is_kept_only_if_its_row_reaches_it():
+    driver = TokenDriver(cache := Case("recurrent-only")(num_checkpoints=2))
+    driver.allocate("a")
+    driver.verify("a", text(4), 2, on_device=True)
+    driver.extend("a", text(3, 1), checkpoint=(6, None))
+    driver.extend("a", text(3, 2))
+    assert cache.checkpoints("a") == {}
+    with pytest.raises(StepError, match="must name a slot"):
+        cache.begin_step([Verify("a", 2, checkpoint=(9, None))])
+    with pytest.raises(StepError, match="position"):
+        cache.begin_step([Extend("a", 2, checkpoint=(8, None))])
+
+
+def test_a_refused_fork_or_restore_evicts_nothing():
+    driver = TokenDriver(cache := Case("hybrid")(num_checkpoints=1, num_pages=2, num_slots=5))
+    driver.allocate("x", "y")
+    away = cache.offload(["x", "y"])
+    driver.allocate("a")
+    driver.extend("a", text(4))
+    cache.store_prefix("a", text(4))
+    driver.extend("a", text(2))
+    while cache.free_slots > 1:
+        cache.keep_slot()
+    with pytest.raises(CapacityError, match="num_pages"):
+        cache.fork("a", "b")
+    with pytest.raises(CapacityError, match="num_slots"):
+        cache.restore(away)
+    assert cache.match_prefix(text(4)) == 4
+
+
+def test_ten_times_the_prefixes_take_no_more_work_to_find_or_evict():
+    def lines_run(count):
+        cache = Case("attention-only")(num_checkpoints=count + 1, num_pages=count, page_size=256)
+        state = None
+
+        def store(number):
+            nonlocal state
+            tokens, length = [number] * 256, 1 + number % 256
+            assert cache.allocate_from_prefix("a", tokens) == 0
+            state, keys = state or cache.read("a"), torch.zeros(2, length, 2, 16)
+            cache.write("a", replace(state, num_tokens=length, keys=keys, values=keys))
+            assert cache.store_prefix("a", tokens) == length
+            cache.free("a")
+
+        for number in range(count):
+            store(number)
+        lines = traced(lambda: store(count))
+        assert not cache.match_prefix([0])
+        return len(lines)
+
+    assert lines_run(200) <= 1.1 * lines_run(20)
