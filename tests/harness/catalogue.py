@@ -50,6 +50,8 @@ UNUSUAL = {
     "kda-bounded": sized(KimiDelta(2, 48, 48, 4, -5.0), max_width=12, history=19, dtype=FP32),
     "kda-short": sized(KimiDelta(2, 32, 40), max_width=4, state_dtype=FP16),
     "kda-256x24": sized(KimiDelta(1, 256, 24, 5), max_width=20, dtype=FP16, low_parts=False),
+    # No GPU has the shared memory for this window, so it runs a token at a time.
+    "kda-serial": sized(KimiDelta(1, 200, 24), max_width=17, history=33, dtype=FP32),
     "gdn-snapshot-stochastic": sized(
         GatedDelta(1, 1, 40, 72),
         max_width=32,

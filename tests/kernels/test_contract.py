@@ -37,13 +37,16 @@ def test_prompts_chains_and_trees_across_many_wraps(case):
     *NO_LOW_PARTS,
     *accuracy.CONFIGS,
     "kda-bounded",
+    "kda-serial",
     interpret=["gdn-doubled-fp32", "kda-short", "gdn-no-low-parts"],
 )
 def test_repeated_keys_with_beta_at_its_limit(case):
     run(workloads.repeated_keys, case, 20).finish()
 
 
-@cases(*COMMON, *DOUBLED, "gdn128-fp32", "kda128-fp32", "kda-bounded", interpret=RINGS)
+@cases(
+    *COMMON, *DOUBLED, "gdn128-fp32", "kda128-fp32", "kda-bounded", "kda-serial", interpret=RINGS
+)
 def test_extreme_gates(case):
     run(workloads.extreme_gates, case, 20).finish()
 

@@ -45,7 +45,15 @@ def recurrence_of(case):
     return [*mixer.split(x), *gates], run
 
 
-@cases(*RINGS, "gdn-doubled-fp32", "mamba-limits", "kda-bounded", "gdn-snapshot", interpret=RINGS)
+@cases(
+    *RINGS,
+    "gdn-doubled-fp32",
+    "mamba-limits",
+    "kda-bounded",
+    "kda-serial",
+    "gdn-snapshot",
+    interpret=RINGS,
+)
 def test_a_wild_draft_leaves_the_recurrence_of_other_tokens_alone(case):
     clean, run = recurrence_of(case)
     expected = run(clean)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
-from hybridstate.kernels.gpu.arithmetic import count_bits, narrow, state_decay, widen
+from hybridstate.kernels.gpu.arithmetic import count_bits, widen
 from hybridstate.kernels.gpu.history import (
     head_state,
     load_tile,
@@ -16,19 +16,12 @@ from hybridstate.kernels.gpu.history import (
 from hybridstate.kernels.gpu.launch import Pool, kernel, launch_often, prepared
 from hybridstate.kernels.gpu.mixer import (
     InputViews,
-    key_factors,
-    key_lines,
-    load_decay,
-    load_keys,
-    load_strength,
-    query_gain,
 )
 from hybridstate.kernels.gpu.overlap import await_previous
+from hybridstate.kernels.gpu.serial import TILE, run_token
 from hybridstate.kernels.gpu.table import ancestors, load_row, parent_of, zero_padding
-from hybridstate.kernels.gpu.views import View, element, view
+from hybridstate.kernels.gpu.views import View, view
 from hybridstate.kernels.rows import Rows
-
-TILE = tl.constexpr(16)
 
 
 @kernel
@@ -61,24 +54,9 @@ def _verify_with_snapshots(
                     TILE,
                     C,
                 )
-            token = tl.full((1, 1), row.first + node, tl.int32)
-            k = widen(load_keys(key_lines(inputs.k, token, head, C, False), True, C))
-            q = widen(load_keys(key_lines(inputs.q, token, head, C, False), True, C))
-            v = widen(tl.load(element(inputs.v, token, head, lanes, C.dtype, False), inside, 0.0))
-            g, dt = load_decay(inputs, token, head, True, C)
-            strength, skip = load_strength(inputs, token, head, True, dt, C)
-            write, erase = key_factors(strength, tl.sum(k * k, 1, keep_dims=True), C)
-
-            state, d = widen(tile) * state_decay(g), write * v
-            if C.delta_rule:
-                d -= erase * tl.sum(state * k, 1, keep_dims=True)
-            state = tl.fma(d, k, state)
-            gain = query_gain(tl.sum(q * q, 1, keep_dims=True), C)
-            result = gain * tl.sum(state * q, 1, keep_dims=True) + skip * v
-            tl.store(
-                element(out, token, head, lanes, C.dtype, False), narrow(result, C.dtype), inside
+            state, _ = run_token(
+                widen(tile), inputs, out, row.first + node, head, lane, tl.float32, C
             )
-
             tile = round_tile(state, layer, head, lane, row.position + count_bits(lineage), C)
             snapshot = head_state(pool.snapshots, layer, row.ring, node * C.HV + head, C)
             is_final = (row.kind == table.EXTEND) & (node == row.width - 1)

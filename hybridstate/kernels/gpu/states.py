@@ -97,7 +97,7 @@ def write_state(
         folded = load_folded(ring, 0)
         keys, g = load_history(ring, folded, position - folded, C)
         history = to_fold(keys, g, C)
-        for lane in range(0, C.V, TILE):
+        for lane in tl.range(0, C.V, TILE, num_stages=3 if C.roomy else 1):
             d = load_history_d(ring, folded, position - folded, lane, TILE, C)
             tile = fold_tile(load_tile(stored, lane, TILE, C), d, history, C)
             store_tile(target, lane, round_tile(tile, layer, head, lane, position, C), C)

@@ -30,6 +30,20 @@ def _wide_tile(C: Shape) -> int:
     return min(64, triton.next_power_of_2(C.V))
 
 
+def _heavy_tile(C: Shape) -> int:
+    """Rows at a time where a state's parts are large, and shared memory may be small."""
+    return _wide_tile(C) if C.roomy else 16
+
+
+def window_fits(C: Shape) -> bool:
+    """Whether verify has the shared memory to solve a whole window at once.
+
+    With a decay per channel it keeps the window's and the ring's keys there, decayed, in parts.
+    """
+    key_bytes = (2 * C.BT + C.BH) * C.BK * 2 * (C.fine_parts + 1)
+    return not C.channel_decay or key_bytes <= (192 if C.roomy else 64) * 1024
+
+
 def has_room(programs: int, processors: int) -> bool:
     """Whether this many programs of the convolution run all at once."""
     return programs <= 8 * processors
@@ -43,7 +57,7 @@ def verify(C: Shape, heads: int, processors: int) -> Tiling:
     program's chain of dependent loads, and for its solve.
     """
     if not _is_light(C):
-        return Tiling(16 if C.parts * C.BK > 512 else _wide_tile(C), 4, 1)
+        return Tiling(16 if C.parts * C.BK > 512 else _heavy_tile(C), 4, 1)
     if C.channel_decay:
         is_short = C.width <= 4 and C.BH == 16
         return Tiling(32, 2, 2, prefetch=32) if is_short else Tiling(_wide_tile(C), 4, 1, 128)
@@ -69,4 +83,6 @@ def solve_warps(C: Shape) -> int:
 
 
 def scan(C: Shape) -> Tiling:
-    return Tiling(_wide_tile(C), 4, (3 if C.roomy else 2) if _is_light(C) else 1)
+    if not _is_light(C):
+        return Tiling(_heavy_tile(C), 4, 1)
+    return Tiling(_wide_tile(C), 4, 3 if C.roomy else 2)

@@ -64,6 +64,7 @@ from hybridstate.kernels.gpu.mixer import (
     query_gain,
 )
 from hybridstate.kernels.gpu.overlap import await_previous, prefetch
+from hybridstate.kernels.gpu.serial import verify_serially
 from hybridstate.kernels.gpu.snapshots import verify_with_snapshots
 from hybridstate.kernels.gpu.table import Row, ancestors, load_row, zero_padding
 from hybridstate.kernels.gpu.views import View, aligned, element, view
@@ -297,6 +298,8 @@ def verify(
     views = input_views(inputs, weights)
     if C.snapshots:
         return verify_with_snapshots(buffers, layer, rows, views, out)
+    if not tuning.window_fits(C):
+        return verify_serially(buffers, layer, rows, views, out)
     heads = rows.table.shape[0] * C.HV
     T = tuning.verify(C, heads, processors)
     tiles = tuning.tiles_per_program(C, T, heads, processors)
