@@ -48,8 +48,10 @@ def number(sent: tl.tensor, ALIGNED: tl.constexpr = False) -> tl.tensor:
 
 
 @triton.jit
-def pointer_to(sent: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return (sent >> 5).to(tl.pointer_type(DTYPE))
+def pointer_to(sent: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr = False) -> tl.tensor:
+    pointer = (sent >> 5).to(tl.pointer_type(DTYPE))
+    # The hint must be given here: on the result of a call, it is lost when the call is inlined.
+    return tl.multiple_of(pointer, 16) if ALIGNED else pointer
 
 
 @triton.jit

@@ -61,8 +61,7 @@ def is_given(view: View) -> tl.tensor:
 
 @triton.jit
 def start(view: View, DTYPE: tl.constexpr, ALIGNED: tl.constexpr = False) -> tl.tensor:
-    pointer = pointer_to(view.address, DTYPE)
-    return tl.multiple_of(pointer, 16) if ALIGNED else pointer
+    return pointer_to(view.address, DTYPE, ALIGNED)
 
 
 @triton.jit
