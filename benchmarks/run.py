@@ -16,9 +16,9 @@ from pathlib import Path
 import torch
 
 from benchmarks import results
+from benchmarks.children import Child
 from benchmarks.peers import fla
 from benchmarks.suites import SUITES, Cell
-from benchmarks.workers import Worker
 
 try:
     from tqdm import tqdm
@@ -83,7 +83,7 @@ def choose(suites: list[str], pattern: str, only: list[str]) -> Chosen:
 
 
 def compile_jobs(chosen: Chosen) -> list[list[tuple[Key, partial]]]:
-    """Calls that compile, grouped so that a kernel is compiled by one worker. Slowest first."""
+    """Calls that compile, grouped so that a kernel is compiled by one child. Slowest first."""
     jobs: dict[tuple, list[tuple[Key, partial]]] = {}
     for suite, cell in chosen:
         for name, measure in cell.contestants.items():
@@ -99,24 +99,24 @@ def compile_jobs(chosen: Chosen) -> list[list[tuple[Key, partial]]]:
     return [jobs[group] for group in sorted(jobs, key=lambda group: group[0])]
 
 
-def compile_all(chosen: Chosen, workers: list[Worker]) -> dict[Key, Worker]:
-    """Returns the worker that compiled each measurement, which will be the quickest to run it."""
+def compile_all(chosen: Chosen, children: list[Child]) -> dict[Key, Child]:
+    """Returns the child that compiled each measurement, which will be the quickest to run it."""
     waiting: queue.SimpleQueue = queue.SimpleQueue()
     jobs, homes = compile_jobs(chosen), {}
-    for job in [*jobs, *[None] * len(workers)]:
+    for job in [*jobs, *[None] * len(children)]:
         waiting.put(job)
 
-    def work(worker: Worker) -> None:
+    def work(child: Child) -> None:
         for job in iter(waiting.get, None):
             for key, call in job:
-                homes[key], result = worker, worker.run(call)
+                homes[key], result = child, child.run(call)
                 bar.update()
                 if "failed" in result:
                     bar.write(f"compiling {' '.join(key)}: {result['failed'][:200]}")
                     break
 
-    with _bar(sum(map(len, jobs)), "compiling") as bar, ThreadPoolExecutor(len(workers)) as pool:
-        list(pool.map(work, workers))
+    with _bar(sum(map(len, jobs)), "compiling") as bar, ThreadPoolExecutor(len(children)) as pool:
+        list(pool.map(work, children))
     return homes
 
 
@@ -128,17 +128,17 @@ def measure_all(chosen: Chosen, args: argparse.Namespace) -> list[results.Record
     machine, start = results.describe_machine(), time.perf_counter()
     print(machine["gpu"] or machine["cpu"], *map(" ".join, machine["versions"].items()), sep=", ")
     path = args.out and args.out / f"{re.sub(r'[-:]', '', machine['date'][:19])}.json"
-    workers = [Worker(args.timeout) for _ in range(args.jobs if args.compile else 1)]
+    children = [Child(args.timeout) for _ in range(args.jobs if args.compile else 1)]
     records: list[results.Record] = []
     try:
-        homes = compile_all(chosen, workers) if args.compile else {}
+        homes = compile_all(chosen, children) if args.compile else {}
         compiled = time.perf_counter()
         with _bar(sum(len(cell.contestants) for _, cell in chosen), "timing") as bar:
             for suite, cell in chosen:
                 found = {}
                 for name, measure in cell.contestants.items():
-                    worker = homes.get((suite, cell.name, name), workers[0])
-                    found[name] = worker.run(partial(measure, repeats=args.repeats))
+                    child = homes.get((suite, cell.name, name), children[0])
+                    found[name] = child.run(partial(measure, repeats=args.repeats))
                     bar.update()
                 about = {"suite": suite, "name": cell.name, **cell.facts}
                 targets = list(map(asdict, cell.targets))
@@ -147,8 +147,8 @@ def measure_all(chosen: Chosen, args: argparse.Namespace) -> list[results.Record
                     results.write(path, machine, records)
                 bar.write(results.line(records[-1]))
     finally:
-        for worker in workers:
-            worker.close()
+        for child in children:
+            child.close()
     print(f"compiling {compiled - start:.0f} s, timing {time.perf_counter() - compiled:.0f} s")
     print("microseconds per layer[/on the wall clock] (error); " + str(path or "no --out given"))
     return records

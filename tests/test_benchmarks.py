@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from benchmarks import cpu, peers, prompts, report, results, run, suites
+from benchmarks.children import Child
 from benchmarks.host import measure_host
 from benchmarks.offload import measure_offload
 from benchmarks.peers import fla, sglang
 from benchmarks.steps import Ours, measure_steps
-from benchmarks.workers import Worker
 from benchmarks.workload import Case
 from hybridstate import GatedDelta, KimiDelta, Mamba2
 
@@ -164,13 +164,13 @@ def test_bad_arguments_are_refused(argv, capsys):
 
 
 def test_a_worker_outlives_a_crash_and_a_hang():
-    worker, impatient = Worker(timeout=120), Worker(timeout=0.05)
+    child, impatient = Child(timeout=120), Child(timeout=0.05)
     try:
-        assert worker.run(partial(os._exit, 1))["failed"] == "its process died"
-        assert worker.run(partial(dict, us=1))["us"] == 1
+        assert child.run(partial(os._exit, 1))["failed"] == "its process died"
+        assert child.run(partial(dict, us=1))["us"] == 1
         assert "no result after" in impatient.run(partial(time.sleep, 60))["failed"]
     finally:
-        worker.close()
+        child.close()
         impatient.close()
 
 

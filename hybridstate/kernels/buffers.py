@@ -1,12 +1,10 @@
 """The tensors of a memory plan, and the back end that works on them."""
 
 import copy
-import importlib
 import importlib.util
 import os
 import warnings
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -39,9 +37,6 @@ class Buffers:
         self.config = config
         self.device = resolve_device(device)
         self.backend = _choose_backend(backend, self.device)
-        self.kernels: ModuleType = importlib.import_module(
-            "hybridstate.kernels." + {"triton": "gpu", "torch": "twins"}[self.backend]
-        )
         self.trace_handle = handle_of(self)
         self._layers = {layer: index for index, layer in enumerate(config.layers)}
         #: What the back end worked out once about these tensors.

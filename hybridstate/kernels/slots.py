@@ -51,9 +51,6 @@ class SlotBatch(NamedTuple):
     checkpoint_positions: Tensor | None
 
 
-Batch = SlotBatch
-
-
 class Verdicts(NamedTuple):
     """What a commit keeps of each row. All are optional, but for one of `counts` and `leaves`."""
 

@@ -5,6 +5,7 @@ python -m tests.kernels.compile_kernels --help
 
 import argparse
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -47,8 +48,14 @@ def make_config(options):
     )
 
 
+def waiting_loads(ttgir):
+    """How many loads in loops with a product are not copied ahead, so that the loop waits."""
+    loops = re.findall(r"^( +)[^\n]*scf\.for(.*?)^\1}", ttgir, re.MULTILINE | re.DOTALL)
+    return sum(body.count("tt.load") for _, body in loops if re.search(r"tt\.dot|_dot", body))
+
+
 def compile_all(target, config, every_form=False):
-    """The most shared memory of each kernel, over the first form or all that `warmup` launches."""
+    """Each kernel's most shared memory, and the waiting loads in its first form."""
     capability = int(target[3:]) if target.startswith("sm_") else None
     gpu = GPUTarget("cuda", capability, 32) if capability else GPUTarget("hip", target, 64)
     triton.runtime.driver.set_active(
@@ -58,7 +65,7 @@ def compile_all(target, config, every_form=False):
             get_current_stream=lambda device: 0,
         )
     )
-    shared, run = {}, triton.runtime.JITFunction.run
+    shared, waiting, run = {}, {}, triton.runtime.JITFunction.run
 
     def only_compile(kernel, *arguments, **options):
         name = kernel.__name__
@@ -66,6 +73,7 @@ def compile_all(target, config, every_form=False):
             compiled = run(kernel, *arguments, **options | {"warmup": True})
             assert compiled.asm["cubin" if capability else "hsaco"]
             shared[name] = max(compiled.metadata.shared, shared.get(name, 0))
+            waiting.setdefault(name, waiting_loads(compiled.asm["ttgir"]))
 
     with (
         mock.patch.object(triton.runtime.JITFunction, "run", only_compile),
@@ -77,7 +85,7 @@ def compile_all(target, config, every_form=False):
         on_slots, pools = SlotCacheManager(config, "cpu"), Buffers(config, "cpu")
         on_slots.bind(pools["conv"], pools["ssm"])
         on_slots.warmup()
-    return shared
+    return {"shared": shared, "waiting_loads": waiting}
 
 
 if __name__ == "__main__":

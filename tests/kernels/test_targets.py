@@ -6,24 +6,34 @@ import sys
 
 import pytest
 
-from tests.harness.repository import ROOT, SOURCES, run, without_gpu
+from tests.harness.repository import SOURCES, run, without_gpu
 
 pytest.importorskip("triton")
 
-#: The most that one program may use.
-SHARED_KIB = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx942": 64}
+#: The most that one program may use. NVIDIA's smaller GPUs are like sm_86.
+SHARED_KIB = {"sm_86": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
+#: Each case leaves out the one of these two kernels that its shape does not use.
+WHOLE, SERIAL = "_verify", "_verify_serially"
 
 
 @without_gpu
 @pytest.mark.parametrize(
-    "case",
-    ["sm_80 kda 32 float16", "sm_90 mamba 32 float32", "sm_100 gdn 64", "gfx942 gdn 128"],
+    ("case", "unused"),
+    [
+        ("sm_86 kda 128 float16 32", WHOLE),
+        ("sm_90 gdn 128", SERIAL),
+        ("sm_100 kda 32", SERIAL),
+        ("gfx942 mamba 32 float32", SERIAL),
+    ],
 )
-def test_every_kernel_compiles(case):
-    target, *config = case.split()
-    script = "tests/kernels/compile_kernels.py"
-    shared = json.loads(run(sys.executable, script, target, *config, PYTHONPATH=str(ROOT)).stdout)
+def test_every_kernel_compiles(case, unused):
+    target = case.split()[0]
+    done = run(sys.executable, "-m", "tests.kernels.compile_kernels", *case.split())
+    report = json.loads(done.stdout)
 
     text = "".join(path.read_text() for path in SOURCES)
-    assert sorted(shared) == sorted(re.findall(r"^@kernel\ndef (\w+)", text, re.MULTILINE))
-    assert not {name: size for name, size in shared.items() if size > 1024 * SHARED_KIB[target]}
+    kernels = re.findall(r"^@kernel\ndef (\w+)", text, re.MULTILINE)
+    assert sorted([*report["shared"], unused]) == sorted(kernels)
+    assert max(report["shared"].values()) <= 1024 * SHARED_KIB[target], report
+    if target == "sm_90":  # One such load makes every tile of the state wait for memory.
+        assert report["waiting_loads"][WHOLE] == 0

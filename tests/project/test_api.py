@@ -32,7 +32,7 @@ MODULES = [
 HANDED_OUT = {"Frame", "Offloaded", "Request", "Rows", "SlotStep", "Step"}
 #: Members that the package shares between its own modules.
 INTERNAL = {
-    "Buffers": {"index_of", "kernels", "launched", "mixer", "prepared", "replacing"},
+    "Buffers": {"index_of", "launched", "mixer", "prepared", "replacing"},
     "Mixer": {
         "channel_decay",
         "decay_dim",

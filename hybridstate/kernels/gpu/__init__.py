@@ -14,8 +14,6 @@ from hybridstate.kernels.gpu.states import (
 )
 from hybridstate.kernels.gpu.verify import verify
 
-look_at_slots = plan_folds
-
 __all__ = [
     "accept",
     "accept_slots",

@@ -13,8 +13,6 @@ from hybridstate.kernels.twins.states import (
     restore_snapshots,
 )
 
-look_at_slots = plan_folds
-
 __all__ = [
     "accept",
     "accept_slots",

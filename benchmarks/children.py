@@ -15,7 +15,7 @@ from benchmarks.peers import Missing
 Result = dict[str, Any]
 
 
-class Worker:
+class Child:
     """One process, started on demand and again after it has died. It keeps what it compiled."""
 
     def __init__(self, timeout: float) -> None:
