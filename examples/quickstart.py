@@ -18,13 +18,13 @@ for rollback in ("ring", "snapshot"):
 
 # Random stand-ins for a layer's weights and for its projections of the hidden states.
 weights = random_weights(mixer, device=cache.device)
-oracle = Oracle(mixer, weights)  # float64, and it only ever sees the tokens that we keep
+oracle = Oracle(mixer, weights)  # It works in float64, and sees only the tokens that we keep.
 
 cache.allocate("request")
 for row, kept in [
-    (Extend("request", 100), list(range(100))),  # a prompt: its tokens are final
-    (Verify("request", 4), [0, 1]),  # a chain, of which the first two tokens are accepted
-    (Verify("request", 4, parents=[-1, 0, 0, 2]), [0, 2, 3]),  # a tree, and its second branch
+    (Extend("request", 100), list(range(100))),  # A prompt's tokens are final.
+    (Verify("request", 4), [0, 1]),  # The first two tokens of this chain are accepted.
+    (Verify("request", 4, parents=[-1, 0, 0, 2]), [0, 2, 3]),  # This tree's second branch wins.
 ]:
     x, a, b = random_tokens(mixer, row.width, device=cache.device)
     step = cache.begin_step([row])

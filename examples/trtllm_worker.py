@@ -44,7 +44,7 @@ def iteration(contexts, drafts, width):
     # One count per sequence, on the device. Those of the contexts are ignored.
     counts = torch.cat([accepted.num_accepted.new_ones(len(contexts)), accepted.num_accepted])
     metadata = SimpleNamespace(num_seqs=len(step.rows), num_contexts=len(contexts))
-    cache.update_mamba_states(metadata, counts)  # forget this, and the next begin_step raises
+    cache.update_mamba_states(metadata, counts)  # Without this, the next begin_step raises.
 
     runs = targets[ends - 1, None].tolist() + accepted.tokens.tolist()
     names = [*contexts, *drafts]
@@ -55,7 +55,7 @@ def serve(width, guess):
     waiting, outputs, steps = dict(PROMPTS), {}, 0
     while waiting or cache.requests:
         drafts = {name: [outputs[name][-1], *guess(name, outputs[name])] for name in cache.requests}
-        contexts = dict([waiting.popitem()]) if waiting else {}  # one arrival in each iteration
+        contexts = dict([waiting.popitem()]) if waiting else {}  # One arrives in each iteration.
         for name in contexts:
             cache.allocate(name)
         for name, tokens in iteration(contexts, drafts, width).items():

@@ -100,7 +100,7 @@ class HybridCacheManager(RecurrentCacheManager):
                 self._paged_kernels.attend(self.buffers, index, rows, *arguments)
             return result
 
-        return self._order.run(step, layer, ATTEND, launch, out)
+        return self._layer_order.run(step, layer, ATTEND, launch, out)
 
     @between_replays
     def truncate(self, request: Hashable, num_tokens: int) -> None:

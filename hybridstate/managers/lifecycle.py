@@ -174,6 +174,8 @@ class Lifecycle:
         """Raise if the state holds, or once converted would hold, a number that is not finite."""
         for name, dtype in self.stored_dtypes().items():
             tensor = getattr(state, name)
+            if tensor.is_meta or tensor.layout != torch.strided:
+                raise StepError(f"state.{name} is meta or sparse; give a dense tensor with data")
             if not tensor.numel():
                 continue
             # The extremes show any NaN too. torch cannot find those of an 8-bit tensor.
@@ -274,7 +276,7 @@ class Lifecycle:
         return promise.position, provenance
 
 
-def listed(call: str, items: Iterable[Item]) -> list[Item]:
+def listed(call: str, items: Iterable[Item], of: str = "requests") -> list[Item]:
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-        raise StepError(f"{call} takes a list of requests, such as [{items!r}]")
+        raise StepError(f"{call} takes a list of {of}, such as [{items!r}]")
     return list(items)

@@ -43,6 +43,9 @@ class _Parcel(Offloaded):
     def contents(self) -> tuple[RequestState, torch.Event | None]:
         return self._state, self._copied
 
+    def __repr__(self) -> str:
+        return f"Offloaded(request={self.request!r})"
+
 
 class Offloader:
     def __init__(self, books: Books, keeper: SlotKeeper, lifecycle: Lifecycle) -> None:
@@ -64,7 +67,7 @@ class Offloader:
 
     def restore(self, given: Iterable[Offloaded]) -> None:
         requests, lifecycle = self._requests, self._lifecycle
-        states, events = self._unpack(listed("restore", given))
+        states, events = self._unpack(listed("restore", given, "what offload returned"))
         requests.require_room(*states)
         needed = sum(self._pages.pages_for(state.num_tokens) for state in states.values())
         self._books.room.require_pages(lambda: needed, "restoring")
@@ -98,7 +101,10 @@ class Offloader:
         states, events, dtypes = {}, set(), self._lifecycle.stored_dtypes()
         for entry in entries:
             if not isinstance(entry, _Parcel):
-                raise StepError(f"restore takes what offload returned, not {entry!r}")
+                raise StepError(
+                    f"restore takes what offload returned, not a {type(entry).__name__}; "
+                    "a RequestState goes in through allocate and write"
+                )
             if entry.request in states:
                 raise StepError("restore was given a request twice; name each once")
             state, copied = entry.contents()

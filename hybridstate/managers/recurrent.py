@@ -64,12 +64,14 @@ class RecurrentCacheManager:
         self._books = books = Books(
             self.buffers, stages, bool(paged_layers), policy, lambda new: hooks.choose_slot(new)
         )
-        self._guard, self._keeper = books.guard, SlotKeeper(books)
-        self._lifecycle = Lifecycle(books, self._keeper, hooks)
-        self._prefixes = PrefixCache(books, self._keeper, self._lifecycle)
-        self._offloader = Offloader(books, self._keeper, self._lifecycle)
-        self._order = LayerOrder(self.buffers, books.guard, books.requests, books.steps)
-        self._promoter = Promoter(self.buffers, books.requests.lengths, books.steps, self._order)
+        self._guard, self._slot_keeper = books.guard, SlotKeeper(books)
+        self._lifecycle = Lifecycle(books, self._slot_keeper, hooks)
+        self._prefix_reuse = PrefixCache(books, self._slot_keeper, self._lifecycle)
+        self._offloader = Offloader(books, self._slot_keeper, self._lifecycle)
+        self._layer_order = LayerOrder(self.buffers, books.guard, books.requests, books.steps)
+        self._promoter = Promoter(
+            self.buffers, books.requests.lengths, books.steps, self._layer_order
+        )
         self._paged_kernels = backend_of(self.buffers)
 
     def _paged_layers(self) -> Sequence[int]:
@@ -187,17 +189,17 @@ class RecurrentCacheManager:
 
         From here on only a call that names the slot writes to it.
         """
-        return self._keeper.keep(slot)
+        return self._slot_keeper.keep(slot)
 
     @guarded
     def release_slot(self, slot: int) -> None:
         """Give back a slot that `keep_slot` took, or that a row's `checkpoint=` named."""
-        self._keeper.release(slot)
+        self._slot_keeper.release(slot)
 
     @guarded
     def free_checkpoint(self, slot: int) -> None:
         """Another name for `release_slot`."""
-        self._keeper.release(slot)
+        self._slot_keeper.release(slot)
 
     # Checkpoints and prefixes.
 
@@ -207,7 +209,7 @@ class RecurrentCacheManager:
 
         It waits for the device. The slots may be reused by any later call that changes the cache.
         """
-        written = self._prefixes.written(request)
+        written = self._prefix_reuse.written(request)
         return {position: written[position].slot for position in sorted(written)}
 
     @between_replays
@@ -219,12 +221,12 @@ class RecurrentCacheManager:
         `tokens` must be the request's own, from its first. Returns the longest stored prefix of
         them. It waits for the device.
         """
-        return self._prefixes.store(request, Prefix.of(tokens, namespace))
+        return self._prefix_reuse.store(request, Prefix.of(tokens, namespace))
 
     @guarded
     def match_prefix(self, tokens: TokenIds, *, namespace: Hashable = None) -> int:
         """The length of the longest stored prefix of `tokens`, or 0. It changes nothing."""
-        return self._prefixes.match(Prefix.of(tokens, namespace))
+        return self._prefix_reuse.match(Prefix.of(tokens, namespace))
 
     @guarded
     def shared_prefix(self, tokens: TokenIds, *, namespace: Hashable = None) -> int:
@@ -242,7 +244,7 @@ class RecurrentCacheManager:
 
         Leave out a prompt's last token, whose output you need. It does not wait for the device.
         """
-        return self._prefixes.allocate(request, Prefix.of(tokens, namespace))
+        return self._prefix_reuse.allocate(request, Prefix.of(tokens, namespace))
 
     @guarded
     def clear_prefixes(self) -> None:
@@ -250,7 +252,7 @@ class RecurrentCacheManager:
 
         Live requests go on, but nothing that descends from their present states is ever stored.
         """
-        self._prefixes.clear()
+        self._prefix_reuse.clear()
 
     # Preemption.
 
@@ -290,10 +292,10 @@ class RecurrentCacheManager:
         frame = steps.admit(packed, frame)
         room.require_lengths(packed)
         if packed.checkpoints:
-            self._keeper.check_rows(packed)
+            self._slot_keeper.check_rows(packed)
         room.reserve_pages(packed)  # This is the last check, and the first change.
         if packed.checkpoints or self._books.checkpoints.interval:
-            self._keeper.reserve(packed)
+            self._slot_keeper.reserve(packed)
         return steps.begin(packed, frame)
 
     @traceable
@@ -303,7 +305,7 @@ class RecurrentCacheManager:
         if torch.compiler.is_compiling():
             shape = (step.num_tokens,)
             return trace("RecurrentCacheManager.positions", (self, step), shape, dtype=torch.int64)
-        rows = self._order.rows_for_positions(step)
+        rows = self._layer_order.rows_for_positions(step)
         out = torch.empty(rows.num_tokens, dtype=torch.int64, device=self.device)
         if rows.num_tokens:
             self._paged_kernels.positions(self.buffers, rows, out)
@@ -331,7 +333,7 @@ class RecurrentCacheManager:
         def launch(rows: table.Rows) -> Tensor:
             return layers.forward(self.buffers, layer, rows, weights, x, a, b, out)
 
-        return self._order.run(step, layer, CONVOLVE | RECUR, launch, out)
+        return self._layer_order.run(step, layer, CONVOLVE | RECUR, launch, out)
 
     @traceable
     @guarded
@@ -346,7 +348,7 @@ class RecurrentCacheManager:
         def launch(rows: table.Rows) -> Tensor:
             return layers.convolve(self.buffers, layer, rows, weights, x, out=out)
 
-        return self._order.run(step, layer, CONVOLVE, launch, out)
+        return self._layer_order.run(step, layer, CONVOLVE, launch, out)
 
     @traceable
     @guarded
@@ -371,7 +373,7 @@ class RecurrentCacheManager:
         def launch(rows: table.Rows) -> Tensor:
             return layers.recur(self.buffers, layer, rows, weights, q, k, v, a, b, out)
 
-        return self._order.run(step, layer, RECUR, launch, out)
+        return self._layer_order.run(step, layer, RECUR, launch, out)
 
     @contextmanager
     def borrow(self, step: Step, layer: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -382,10 +384,10 @@ class RecurrentCacheManager:
         aborts the step.
         """
         record = self._books.steps.own(step)
-        self._guard.run(self._order.require_lendable, record, layer)
+        self._guard.run(self._layer_order.require_lendable, record, layer)
         try:
-            yield self._guard.run(self._order.lend, record, layer)
-            self._guard.run(self._order.take_back, record, layer)
+            yield self._guard.run(self._layer_order.lend, record, layer)
+            self._guard.run(self._layer_order.take_back, record, layer)
         except BaseException:
             if record.phase not in CLOSED:
                 self._guard.run(self._books.steps.abort, record)

@@ -93,10 +93,12 @@ class Checkpoints:
         """The armed checkpoint at this position, if there is one or a slot can be had for it."""
         armed = self._armed[ring]
         if position not in armed and (slot := self.take_slot(request, "checkpoint")) is not None:
-            checkpoint = Checkpoint(slot, position, ring, is_in_row=is_in_row)
-            self.by_slot[slot] = armed[position] = checkpoint
+            new = Checkpoint(slot, position, ring, is_in_row=is_in_row)
+            self.by_slot[slot] = armed[position] = new
             self._first_armed[ring] = min(self._first_armed[ring], position)
-        return armed.get(position)
+        if checkpoint := armed.get(position):
+            checkpoint.is_in_row |= is_in_row
+        return checkpoint
 
     def take_slot(self, request: Hashable, use: SlotUse) -> int | None:
         """A slot for one more checkpoint, if one can be had within `num_checkpoints`."""

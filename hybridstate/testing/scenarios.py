@@ -162,7 +162,7 @@ def an_old_step_spares_a_slots_new_owner(make: MakeCache) -> None:
     trial = driver.run(driver.begin([Verify("old", 4, TREE), Verify("other", 4)]))
     slot = driver.cache.slot("old")
     driver.free("old")
-    driver.allocate("old", slot=slot)  # even the id comes back
+    driver.allocate("old", slot=slot)  # Even the id comes back.
     driver.step([Extend("old", 3)])
     before = driver.check("old")
     driver.promote(trial, [4, 2], on_device=True)

@@ -88,7 +88,7 @@ def a_fold_touches_only_its_rows(make: MakeCache) -> None:
     before = driver.pools.read(b.slots)[0][1].clone()
     driver.fold("a")
     assert driver.pools.read(b.slots)[0][1].equal(before), "a masked row was folded"
-    driver.kept.append(driver.save("a"))  # it has nothing left to fold, and is only copied
+    driver.kept.append(driver.save("a"))  # It has nothing left to fold, and is only copied.
     driver.cache.fold(driver.slots([b.slots, None, a.slots, b.slots]))
     driver.check_state("a slot that was named twice", Kept(b.slots, b.moment))
     driver.step([Verify("a", 4), Extend("b", 1)], [1])
@@ -148,7 +148,7 @@ def bad_commits_keep_nothing(make: MakeCache) -> None:
 
 def a_length_that_the_state_cannot_have_is_reported(make: MakeCache) -> None:
     driver = _start(make, "a", "b")
-    driver.step([Verify("a", 4)])  # never promoted
+    driver.step([Verify("a", 4)])  # This one is never promoted.
     for wrong in (4, 2):
         lengths = driver.tensor([wrong, driver.running["b"].moment.length])
         driver.run(driver.begin([Extend("a", 1), Extend("b", 1)], lengths=lengths), refused=["a"])

@@ -19,7 +19,7 @@ class Schedule:
     def step(self) -> None:
         driver, chance = self._driver, self._chance
         self._retire_and_admit()
-        if chance(0.5):  # otherwise freed slots and rings keep what their last owner left
+        if chance(0.5):  # Otherwise freed slots and rings keep what their last owner left.
             driver.poison()
         names = [name for name in driver.running if chance(0.85)] or list(driver.running)
         rows: list[RequestRow | None] = list(map(self._row, names))
@@ -39,15 +39,15 @@ class Schedule:
             if isinstance(row, Verify) and leaf >= 0 and row.request not in checkpoints
             if chance(0.25)
         }
-        if checkpoints or chance(0.9):  # otherwise the whole step is given up
+        if checkpoints or chance(0.9):  # Otherwise the whole step is given up.
             driver.promote(trial, leaves, nodes=nodes)
 
     def _retire_and_admit(self) -> None:
         driver, chance = self._driver, self._chance
         for name, request in list(driver.running.items()):
-            if request.moment.length and chance(0.1):  # a copy for the prefix cache
+            if request.moment.length and chance(0.1):  # The prefix cache takes a copy.
                 driver.kept.append(driver.save(name))
-            elif request.moment.length and chance(0.1):  # preempted: its slots are read raw
+            elif request.moment.length and chance(0.1):  # It is preempted, and its slots are read.
                 driver.fold(name)
                 if chance(0.5):
                     driver.kept.append(Kept(slots := driver.pools.take(), request.moment))

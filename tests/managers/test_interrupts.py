@@ -15,7 +15,7 @@ import torch
 from hybridstate import Extend, RecurrentCacheManager, SlotCacheManager, StepError, Verify
 from hybridstate.managers.books import Books
 from hybridstate.testing.slot_driver import SlotDriver
-from tests.harness.catalogue import Case
+from tests.harness.catalogue import Case, cases
 from tests.harness.token_driver import TokenDriver, text
 from tests.managers.tracing import traced
 
@@ -227,6 +227,34 @@ def test_a_hook_that_raises_costs_no_other_request_anything():
     driver.promote(trial, [6])
     driver.check_slot(cache.checkpoints("b")[8], driver.tokens("b")[:8])
     assert cache.requests == ("a", "b") and cache.match_prefix(SHARED) == len(SHARED)
+
+
+@cases("recurrent-only", interpret=())
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.parametrize("framed", [False, True])
+def test_what_a_layer_that_raises_costs(case, error, framed, monkeypatch):
+    driver = TokenDriver(cache := case())
+    driver.allocate("draft", "prompt")
+    frame = cache.frame(2, 4) if framed else None
+    trial = driver.begin([Verify("draft", 4), Extend("prompt", 3)], frame)
+
+    def fail(*_):
+        raise error
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr("hybridstate.kernels.layers.forward", fail)
+        driver.run(trial)
+    if case.device == "cuda" and error is torch.OutOfMemoryError:
+        driver.promote(driver.run(trial), [2])
+    else:
+        with pytest.raises(StepError, match="interrupted"):
+            driver.run(trial)
+        for lost in ["prompt"] if case.device == "cuda" else ["prompt", "draft"]:
+            with pytest.raises(StepError, match="lost its state"):
+                cache.read(lost)
+            driver.free(lost)
+    driver.step([Extend(request, 1) for request in cache.requests], frame=frame)
+    driver.finish()
 
 
 def test_a_slot_cache_refuses_the_rest_of_an_interrupted_step(monkeypatch):

@@ -108,6 +108,8 @@ def test_a_write_that_is_not_finite_or_would_overflow_is_refused(case, name):
         bad[-1, -1, -1] = value
         with pytest.raises(StepError, match=f"state.{name} .*{message}"):
             cache.write("a", replace(state, **{name: bad}))
+    with pytest.raises(StepError, match="meta"):
+        cache.write("a", replace(state, **{name: getattr(state, name).to("meta")}))
     assert_same_state(cache.read("a"), state)
 
 
