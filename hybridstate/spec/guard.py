@@ -1,6 +1,6 @@
 """Keeps a worker's bookkeeping whole: one thread at a time, and no Ctrl-C in the middle of it."""
 
-import _signal as signal  # type: ignore[import-not-found]
+import signal
 import threading
 import time
 from collections import deque
@@ -16,10 +16,7 @@ PATIENCE = 1.0
 
 
 class HeldInterrupt:
-    """Within this context, Ctrl-C waits for `deliver` or for the end of the context.
-
-    It calls the C module behind `signal`, whose wrappers would add 12 microseconds to each step.
-    """
+    """Within this context, Ctrl-C waits for `deliver` or for the end of the context."""
 
     _handler: Any = None
     _arrived_at: float | None = None
