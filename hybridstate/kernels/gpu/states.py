@@ -97,9 +97,15 @@ def write_state(
         folded = load_folded(ring, 0)
         keys, g = load_history(ring, folded, position - folded, C)
         history = to_fold(keys, g, C)
-        for lane in tl.range(0, C.V, TILE, num_stages=3 if C.roomy else 1):
-            d = load_history_d(ring, folded, position - folded, lane, TILE, C)
-            tile = fold_tile(load_tile(stored, lane, TILE, C), d, history, C)
+        # A long ring of large keys leaves little shared memory for the state's tiles.
+        IS_BULKY: tl.constexpr = C.BH * C.BK > 8192
+        ROWS: tl.constexpr = 16 if IS_BULKY and not C.roomy else TILE
+        for lane in tl.range(0, C.V, ROWS, num_stages=3 if C.roomy and not IS_BULKY else 1):
+            if ROWS < TILE:  # keys that are loaded for each tile need not stay there
+                keys, g = load_history(ring, folded, position - folded, C)
+                history = to_fold(keys, g, C)
+            d = load_history_d(ring, folded, position - folded, lane, ROWS, C)
+            tile = fold_tile(load_tile(stored, lane, ROWS, C), d, history, C)
             store_tile(target, lane, round_tile(tile, layer, head, lane, position, C), C)
 
 
