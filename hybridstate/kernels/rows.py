@@ -1,7 +1,7 @@
-"""A step as the kernels see it: an int32 table on the device, one row per request.
+"""A step as the kernels see it: an int32 table on the device, with one row for each request.
 
-Row columns are named here. They are followed by one mask per node, whose bits are the node and its
-ancestors; a chain's masks are implied, and are not read.
+This module names the columns. After them comes one mask for each node of a tree, whose bits are the
+node and its ancestors. A chain needs no masks.
 """
 
 from typing import NamedTuple
@@ -13,35 +13,38 @@ from hybridstate.memory import ROW_FIELDS
 KIND = 0
 SLOT = 1
 RING = 2
-FIRST = 3  # of the row's tokens in the packed inputs
-WIDTH = 4
-POSITION = 5  # tokens committed before the row
-PAD_FIRST = 6  # a share of the tokens that belong to no row, and output zero
-PAD_COUNT = 7
+#: Where the row's tokens begin in the packed inputs, and how many there are.
+FIRST, WIDTH = 3, 4
+#: The request's length before the row.
+POSITION = 5
+#: Packed tokens that belong to no row must output zero, and each row writes a share of those zeros.
+PAD_FIRST, PAD_COUNT = 6, 7
 SHAPE = 8
-VERIFIES_BEFORE = 9
-CHUNKS_BEFORE = 10
-PROMPTS_BEFORE = 11
-KEPT = 12  # tokens that became final
-PATH = 13  # their nodes, one bit each
-RECEIVER_RING = (
-    PATH  # of a look: the ring to flag if the state lacks tokens that no replay ran, or -1
-)
-CHECKPOINT_AT = 14
-CHECKPOINT_SLOT = 15
+#: How many of each lie in earlier rows. A program finds its row by these.
+VERIFIES_BEFORE, CHUNKS_BEFORE, PROMPTS_BEFORE = 9, 10, 11
+#: How many of the row's tokens were committed, and their nodes, one bit each.
+KEPT, PATH = 12, 13
+#: A FLUSH row has no path. Here it names the ring of the request that receives a copy of its state,
+#: or -1. If the state lacks tokens because a replay never ran, that ring gets the fault too.
+RECEIVER_RING = PATH
+#: The position of a checkpoint that the row names, and the slot for it.
+CHECKPOINT_AT, CHECKPOINT_SLOT = 14, 15
 ANCESTORS = ROW_FIELDS
 
-# Kinds are bits, so that a set of them is one number.
+# The kinds of row are bits, so that a set of them is one number.
 PADDING = 1
 VERIFY = 2
-EXTEND = 4  # final tokens that fit a window
-PROMPT = 8  # more final tokens than that
-FLUSH = 16  # no tokens: the request is read or flushed
-PROMOTED = 32  # a Verify row after its commit
-COPY = 64  # no tokens: an engine's slot, which lacks none, is copied to another
+#: Final tokens: at most `max_width` of them, or more than that.
+EXTEND, PROMPT = 4, 8
+#: The row has no tokens, and its request is read or flushed.
+FLUSH = 16
+#: A VERIFY row becomes this at its commit.
+PROMOTED = 32
+#: The row has no tokens, and an engine's slot that is up to date is copied to another.
+COPY = 64
 WINDOWS = PADDING | VERIFY | EXTEND | PROMOTED
 
-# Shapes.
+# The shapes of a VERIFY row. NOT_A_TREE marks parents that were found to be wrong.
 CHAIN = 0
 TREE = 1
 NOT_A_TREE = 2

@@ -42,7 +42,7 @@ class Running:
 
 
 @dataclass(eq=False)
-class Trial:
+class SlotTrial:
     """A step and what the driver knows of it. A row of None is padding."""
 
     step: SlotStep
@@ -114,7 +114,7 @@ class SlotDriver:
         checkpoints: Mapping[Hashable, int] | None = None,
         as_links: bool = False,
         **changes: Any,
-    ) -> Trial:
+    ) -> SlotTrial:
         """`checkpoints` gives lengths by request. `changes` replace arguments of `begin_step`."""
         names = [row and row.request for row in rows]
         requests = {name: self.running[name] for name in names if name is not None}
@@ -138,9 +138,11 @@ class SlotDriver:
             positions, slots = zip(*(marks.get(name, (0, None)) for name in names), strict=True)
             arguments["checkpoint_positions"] = self.tensor(positions)
             arguments["checkpoint_slots"] = self.slots(slots)
-        return Trial(self.cache.begin_step(**arguments | changes), rows, offsets, requests, marks)
+        return SlotTrial(
+            self.cache.begin_step(**arguments | changes), rows, offsets, requests, marks
+        )
 
-    def run(self, trial: Trial, *, refused: Sequence[Hashable] = ()) -> Trial:
+    def run(self, trial: SlotTrial, *, refused: Sequence[Hashable] = ()) -> SlotTrial:
         """Run and judge every layer. The rows of `refused` requests must be treated as padding."""
         served = [
             (row, slice(start, stop))
@@ -179,7 +181,11 @@ class SlotDriver:
         return trial
 
     def promote(
-        self, trial: Trial, leaves: Sequence[int], *, nodes: Mapping[Hashable, int] | None = None
+        self,
+        trial: SlotTrial,
+        leaves: Sequence[int],
+        *,
+        nodes: Mapping[Hashable, int] | None = None,
     ) -> None:
         """Keep the path to each row's leaf. `nodes` names checkpoints at the commit."""
         arguments = {"leaves": self.tensor(leaves, torch.int64)}
@@ -195,7 +201,7 @@ class SlotDriver:
         self.cache.promote(trial.step, **arguments)
         self.keep(trial, leaves)
 
-    def keep(self, trial: Trial, leaves: Sequence[int]) -> None:
+    def keep(self, trial: SlotTrial, leaves: Sequence[int]) -> None:
         """The oracle's half of `promote`, for when the cache was promoted in some other way."""
         for row, leaf in zip(trial.rows, leaves, strict=False):
             if isinstance(row, Verify) and row.request in trial.moments:
@@ -203,7 +209,7 @@ class SlotDriver:
 
     def step(
         self, rows: Sequence[RequestRow | None], leaves: Sequence[int] = (), **options: Any
-    ) -> Trial:
+    ) -> SlotTrial:
         """`begin`, `run` and, if there are leaves, `promote`."""
         trial = self.run(self.begin(rows, **options))
         if leaves:
@@ -242,7 +248,7 @@ class SlotDriver:
             self.check_state("a checkpoint", kept)
         require_contract({kind: meter.result() for kind, meter in self._meters.items()})
 
-    def _keep_path(self, trial: Trial, row: RequestRow, leaf: int) -> None:
+    def _keep_path(self, trial: SlotTrial, row: RequestRow, leaf: int) -> None:
         request = trial.requests[row.request]
         moments = [trial.moments[row.request][node] for node in path_to(row, leaf)]
         request.moment = moments[-1] if moments else request.moment

@@ -8,7 +8,7 @@ from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu.arithmetic import count_bits
 from hybridstate.kernels.gpu.internals import number
-from hybridstate.kernels.gpu.launch import kernel, launch_often, prepared
+from hybridstate.kernels.gpu.launch import CursorViews, kernel, launch_often, prepared
 from hybridstate.kernels.gpu.table import ancestors, row_fields
 from hybridstate.kernels.gpu.views import View, is_given, load_index, start, view
 from hybridstate.kernels.rows import Accepted, Rows
@@ -25,20 +25,20 @@ def _rows(rows: View, base: tl.tensor, count: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _cursors(cursors: tl.tuple, ring: tl.tensor) -> tl.tuple:
+def _cursors(cursors: CursorViews, ring: tl.tensor) -> tl.tuple:
     """Pointers to these rings' `committed` and `owed`."""
-    return start(cursors[0], tl.int32) + ring, start(cursors[1], tl.int32) + ring
+    return start(cursors.committed, tl.int32) + ring, start(cursors.owed, tl.int32) + ring
 
 
 @triton.jit
-def _flag(cursors: tl.tuple, ring: tl.tensor, faults: tl.tensor) -> None:
-    tl.atomic_or(start(cursors[2], tl.int32) + ring, faults, faults != 0, sem="relaxed")
-    tl.atomic_or(start(cursors[3], tl.int32) + 0 * ring, faults, faults != 0, sem="relaxed")
+def _flag(cursors: CursorViews, ring: tl.tensor, faults: tl.tensor) -> None:
+    tl.atomic_or(start(cursors.faults, tl.int32) + ring, faults, faults != 0, sem="relaxed")
+    tl.atomic_or(start(cursors.all_faults, tl.int32) + 0 * ring, faults, faults != 0, sem="relaxed")
 
 
 @kernel
 def _begin(
-    cursors: tl.tuple, staged: View, rows: View, count: tl.int32, replayed: tl.int32
+    cursors: CursorViews, staged: View, rows: View, count: tl.int32, replayed: tl.int32
 ) -> None:
     # One program, so that the report at the end covers every row on every rank alike.
     size = count * number(rows.outer).to(tl.int32)
@@ -59,11 +59,15 @@ def _begin(
         tl.store(owed, due * replayed, stepping)
         fault = tl.where(debt & table.OWES_RUN != 0, table.NOT_RUN, table.MISSING_PROMOTE)
         _flag(cursors, ring, tl.where(stepping & (debt != 0), fault, 0))
-        heir = tl.load(at + table.RECEIVER_RING, kind == table.FLUSH, -1)
-        lost = tl.load(start(cursors[2], tl.int32) + ring, heir >= 0, 0) & table.NOT_RUN
-        _flag(cursors, heir, tl.where((heir >= 0) & (debt == table.OWES_RUN), table.NOT_RUN, lost))
+        receiver = tl.load(at + table.RECEIVER_RING, kind == table.FLUSH, -1)
+        lost = tl.load(start(cursors.faults, tl.int32) + ring, receiver >= 0, 0) & table.NOT_RUN
+        _flag(
+            cursors,
+            receiver,
+            tl.where((receiver >= 0) & (debt == table.OWES_RUN), table.NOT_RUN, lost),
+        )
     tl.debug_barrier()
-    tl.store(row_fields(staged, count), tl.load(start(cursors[3], tl.int32), volatile=True))
+    tl.store(row_fields(staged, count), tl.load(start(cursors.all_faults, tl.int32), volatile=True))
 
 
 def begin(buffers: Buffers, staged: torch.Tensor, rows: Rows, replayed: bool) -> None:
@@ -79,7 +83,7 @@ def _launch_on_rows(buffers: Buffers, function: object, rows: Rows, *args: objec
 
 
 @kernel
-def _start_run(cursors: tl.tuple, rows: View, count: tl.int32) -> None:
+def _start_run(cursors: CursorViews, rows: View, count: tl.int32) -> None:
     _, at, kind, ring = _rows(rows, tl.program_id(0) * BLOCK, count)
     live = kind > table.PADDING
     committed, owed = _cursors(cursors, ring)
@@ -102,7 +106,12 @@ def start_run(buffers: Buffers, rows: Rows) -> None:
 
 @kernel
 def _set_parents(
-    cursors: tl.tuple, rows: View, count: tl.int32, parents: View, given: tl.int32, by_row: tl.int32
+    cursors: CursorViews,
+    rows: View,
+    count: tl.int32,
+    parents: View,
+    given: tl.int32,
+    by_row: tl.int32,
 ) -> None:
     numbers, at, kind, ring = _rows(rows, tl.program_id(0) * BLOCK, count)
     live = kind == table.VERIFY
@@ -151,7 +160,7 @@ def accepted_path(
 
 @kernel
 def _accept(
-    cursors: tl.tuple,
+    cursors: CursorViews,
     rows: View,
     count: tl.int32,
     counts: View,
@@ -161,7 +170,7 @@ def _accept(
     first_row: tl.int32,
 ) -> None:
     numbers, at, kind, ring = _rows(rows, tl.program_id(0) * BLOCK, count)
-    live, spent = kind == table.VERIFY, kind == table.PROMOTED
+    live, promoted = kind == table.VERIFY, kind == table.PROMOTED
     committed, owed = _cursors(cursors, ring)
     entry = tl.where(
         first_row < 0, tl.load(at + table.VERIFIES_BEFORE, live, 0), numbers - first_row
@@ -170,15 +179,15 @@ def _accept(
     fields = tl.where(live, at, start(rows, tl.int32))
     path, faults = accepted_path(fields, counts, leaves, slots, entry, listed)
     faults |= tl.where(tl.load(owed, live, 0) & table.OWES_RUN != 0, table.NOT_RUN, 0)
-    faults = tl.where(live, faults, tl.where(spent, table.SECOND_PROMOTE, 0))
+    faults = tl.where(live, faults, tl.where(promoted, table.SECOND_PROMOTE, 0))
     _flag(cursors, ring, faults)
 
     path = tl.where(faults == 0, path, 0)
     tl.store(committed, tl.load(at + table.POSITION, live) + count_bits(path), live)
     tl.store(owed, 0, live)
     tl.store(at + table.KIND, table.PROMOTED, live)
-    tl.store(at + table.KEPT, count_bits(path), live | spent)
-    tl.store(at + table.PATH, path, live | spent)
+    tl.store(at + table.KEPT, count_bits(path), live | promoted)
+    tl.store(at + table.PATH, path, live | promoted)
 
 
 def accept(buffers: Buffers, rows: Rows, accepted: Accepted) -> None:

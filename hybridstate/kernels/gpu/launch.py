@@ -30,6 +30,7 @@ REMEMBERED_LAUNCHES = 4096
 class Shape:
     """All that a kernel is compiled for. It follows from config and pools, never from a step."""
 
+    # The numbers of key heads and value heads, and the size of each kind of head.
     H: int
     HV: int
     K: int
@@ -42,7 +43,8 @@ class Shape:
     history: int
     chunk: int
     cursors: int  # `folded` cursors per head
-    # The same sizes as powers of two. G is 1, or K where each key channel has its own decay.
+    # Sizes rounded up to powers of two: of a key, of a token's decay (1, or K with one for each
+    # channel), of a window in verify (at least 8), of the history, and of a window itself.
     BK: int
     BG: int
     BT: int
@@ -67,7 +69,7 @@ class Shape:
     fraction_bits: int
     least_step: float
     snapshots: bool
-    aligned: bool  # the buffers are
+    aligned: bool  # the buffers are aligned to 16 bytes
     overlap: bool  # the GPU can start a kernel before the last one ends
     roomy: bool  # the GPU has as much shared memory as an H100
 
@@ -93,11 +95,20 @@ class Marks(NamedTuple):
     per_ring: Any
 
 
+class CursorViews(NamedTuple):
+    """Each ring's length, what a replay still owes it, and its faults; then all faults together."""
+
+    committed: View
+    owed: View
+    faults: View
+    all_faults: View
+
+
 class Prepared(NamedTuple):
     shape: Shape
     pool: Pool
     marks: Marks
-    cursors: tuple[View, View, View, View]
+    cursors: CursorViews
     processors: int
 
 
@@ -111,7 +122,9 @@ def prepared(buffers: Buffers) -> Prepared:
             internals.SCALE * size
             for size in (config.checkpoint_interval or 0, checkpoint_marks(config))
         ]
-        cursors = view(buffers["committed"]), view(buffers["owed"]), view(faults), view(faults[-1:])
+        cursors = CursorViews(
+            *map(view, (buffers["committed"], buffers["owed"], faults, faults[-1:]))
+        )
         processors = hardware.describe(buffers.device).processors
         shape: Any = _shape(buffers) if config.mixer is not None else None
         buffers.prepared = Prepared(shape, pool, Marks(slots, *sizes), cursors, processors)

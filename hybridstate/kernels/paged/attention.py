@@ -33,7 +33,7 @@ class PagedShape:
     dim: int
     BD: int  # `dim` as a power of two
     dtype: Any
-    aligned: bool  # q, k, v and the output are
+    aligned: bool  # q, k, v and the output are aligned to 16 bytes
 
 
 class Pages(NamedTuple):

@@ -48,11 +48,14 @@ def begin(buffers: Buffers, staged: Tensor, rows: Rows, replayed: bool) -> None:
         for row in rows_of(rows, ~table.PADDING):
             cursors.table[row.number, table.POSITION] = cursors.committed[row.ring]
             if row.kind == table.FLUSH:
-                heir, unrun = cursors.table[row.number, table.RECEIVER_RING], cursors.owed[row.ring]
-                if heir >= 0 and (
+                receiver, unrun = (
+                    cursors.table[row.number, table.RECEIVER_RING],
+                    cursors.owed[row.ring],
+                )
+                if receiver >= 0 and (
                     unrun == table.OWES_RUN or cursors.faults[row.ring] & table.NOT_RUN
                 ):
-                    cursors.flag(heir, table.NOT_RUN)
+                    cursors.flag(receiver, table.NOT_RUN)
                 continue
             if owed := cursors.owed[row.ring]:
                 fault = table.NOT_RUN if owed & table.OWES_RUN else table.MISSING_PROMOTE

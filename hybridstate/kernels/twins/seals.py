@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 CURSORS = ("committed", "earliest", "owed", "owners", "faults")
 
 
-class Books:
+class HostBooks:
     def __init__(self, buffers: SlotBuffers, arrays: list[np.ndarray]) -> None:
         self.buffers = buffers
         self.tables, self.committed, self.earliest, self.owed, owners, self._faults = arrays
@@ -66,9 +66,9 @@ class Books:
 
 
 @contextmanager
-def editing(buffers: SlotBuffers, tables: Tables) -> Iterator[Books]:
+def editing(buffers: SlotBuffers, tables: Tables) -> Iterator[HostBooks]:
     with as_arrays(tables.fields, *(buffers[name] for name in CURSORS)) as arrays:
-        yield Books(buffers, arrays)
+        yield HostBooks(buffers, arrays)
 
 
 def by_row(values: Tensor | None, count: int) -> list:

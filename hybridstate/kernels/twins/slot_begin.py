@@ -10,12 +10,12 @@ from hybridstate.kernels import rows as table
 from hybridstate.kernels import slots as engine
 from hybridstate.kernels.slots import SlotBatch, SlotBuffers, Tables
 from hybridstate.kernels.twins.cursors import write_tree
-from hybridstate.kernels.twins.seals import Books, by_row, editing
+from hybridstate.kernels.twins.seals import HostBooks, by_row, editing
 from hybridstate.kernels.twins.table import entries
 from hybridstate.memory import prompt_chunk
 
 
-class Claim(NamedTuple):
+class HostClaim(NamedTuple):
     """What the engine says of one row."""
 
     slots: list[int]
@@ -47,12 +47,12 @@ def begin_slots(buffers: SlotBuffers, tables: Tables, batch: SlotBatch) -> None:
             books.report(claim.ring, faults)
 
 
-def _read_claims(batch: SlotBatch) -> list[Claim]:
+def _read_claims(batch: SlotBatch) -> list[HostClaim]:
     count = len(batch.rings)
     offsets = np.arange(count + 1) * batch.width if batch.offsets is None else batch.offsets.cpu()
     return list(
         map(
-            Claim,
+            HostClaim,
             *(by_row(values, count) for values in (batch.slots, batch.rings, batch.lengths)),
             offsets[:-1].tolist(),
             (offsets[1:] - offsets[:-1]).tolist(),
@@ -80,7 +80,7 @@ def _parents(first_children: list[int], next_siblings: list[int]) -> list[int]:
     return parents
 
 
-def _lay_out(books: Books, batch: SlotBatch, claims: list[Claim]) -> None:
+def _lay_out(books: HostBooks, batch: SlotBatch, claims: list[HostClaim]) -> None:
     """Make every row padding, and give each its tokens and its place among the prompts."""
     config, tokens, fields = books.buffers.config, batch.num_tokens, books.tables
     firsts, widths = np.array([(claim.first, claim.width) for claim in claims]).T
@@ -96,7 +96,7 @@ def _lay_out(books: Books, batch: SlotBatch, claims: list[Claim]) -> None:
     fields[:, -1, table.PAD_FIRST], fields[:, -1, table.PAD_COUNT] = used, tokens - used
 
 
-def _checkpoint_slots(books: Books, claim: Claim) -> list[int] | None:
+def _checkpoint_slots(books: HostBooks, claim: HostClaim) -> list[int] | None:
     """Where the row's checkpoint goes, if it has one that its tokens can reach."""
     if claim.checkpoint_slots is None or claim.checkpoint_at is None:
         return None
@@ -104,7 +104,7 @@ def _checkpoint_slots(books: Books, claim: Claim) -> list[int] | None:
     return claim.checkpoint_slots if in_reach and books.is_named(claim.checkpoint_slots) else None
 
 
-def _range_fault(books: Books, batch: SlotBatch, claim: Claim) -> int:
+def _range_fault(books: HostBooks, batch: SlotBatch, claim: HostClaim) -> int:
     config = books.buffers.config
     widest = batch.width if claim.final else min(batch.width, config.max_width)
     if not (
@@ -119,7 +119,7 @@ def _range_fault(books: Books, batch: SlotBatch, claim: Claim) -> int:
     return table.BAD_CHECKPOINT if targets and not books.are_spare(targets, claim.slots) else 0
 
 
-def _take_ring(books: Books, claim: Claim) -> int:
+def _take_ring(books: HostBooks, claim: HostClaim) -> int:
     """Restart the row's ring if the slot does not depend on it; else see that it can go on."""
     if claim.length == 0 or set(books.read_seals(claim.slots)) == {engine.UNSEALED}:
         _restart(books.buffers, claim)
@@ -131,7 +131,7 @@ def _take_ring(books: Books, claim: Claim) -> int:
     return 0
 
 
-def _restart(buffers: SlotBuffers, claim: Claim) -> None:
+def _restart(buffers: SlotBuffers, claim: HostClaim) -> None:
     buffers["folded"][:, claim.ring] = claim.length
     for layer, (own, group) in enumerate(zip(buffers.by_layer, buffers.groups, strict=True)):
         inputs, slot = buffers["conv_ring"][layer, claim.ring], claim.slots[group]
@@ -144,7 +144,7 @@ def _restart(buffers: SlotBuffers, claim: Claim) -> None:
             inputs.index_copy_(0, places, window)
 
 
-def _admit(books: Books, number: int, claim: Claim, ticket: int) -> None:
+def _admit(books: HostBooks, number: int, claim: HostClaim, ticket: int) -> None:
     fields, kept = books.tables[:, number], claim.width * claim.final
     is_prompt = claim.width > books.buffers.config.max_width
     final_kind = table.PROMPT if is_prompt else table.EXTEND

@@ -9,7 +9,7 @@ from hybridstate.kernels.rows import Rows
 from hybridstate.kernels.slots import SlotBuffers, Tables, Verdicts
 from hybridstate.kernels.twins.cursors import accepted_path
 from hybridstate.kernels.twins.precision import in_full_precision
-from hybridstate.kernels.twins.seals import Books, by_row, editing
+from hybridstate.kernels.twins.seals import HostBooks, by_row, editing
 from hybridstate.kernels.twins.states import write_state
 from hybridstate.kernels.twins.table import HostRow, rows_of
 
@@ -33,7 +33,7 @@ def accept_slots(buffers: SlotBuffers, tables: Tables, verdicts: Verdicts) -> No
 
 
 def _commit(
-    books: Books,
+    books: HostBooks,
     row: HostRow,
     count: int | None,
     leaf: int | None,
@@ -73,7 +73,7 @@ def plan_folds(
                 _look(books, books.tables[:, number], sources, targets)
 
 
-def _look(books: Books, fields: np.ndarray, slots: list[int], targets: list[int]) -> None:
+def _look(books: HostBooks, fields: np.ndarray, slots: list[int], targets: list[int]) -> None:
     in_place = targets == slots
     if not (books.in_pools(slots) and (in_place or books.are_spare(targets, slots))):
         return books.report(-1, table.BAD_ROW)
