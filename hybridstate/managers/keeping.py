@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from hybridstate.config import MAX_LENGTH
-from hybridstate.errors import StepError, whole_number
+from hybridstate.errors import ConfigError, StepError, whole_number
 from hybridstate.managers.books import Books
 from hybridstate.managers.packing import PackedRows
 from hybridstate.managers.requests import Status
@@ -14,6 +14,7 @@ class SlotKeeper:
     def __init__(self, books: Books) -> None:
         self._requests, self._slots = books.requests, books.slots
         self._checkpoints, self._guard = books.checkpoints, books.guard
+        self._has_checkpoints = books.buffers.config.num_checkpoints > 0
 
     def find(
         self,
@@ -39,8 +40,12 @@ class SlotKeeper:
 
     def keep(self, named: int | None) -> int:
         slot = self.find(None, named, "kept")
+        # Only a free slot that is named may be wanted for what a request left there.
+        left = self._slots.unflushed.get(slot) if self._slots.is_free(slot) else None
         self._checkpoints.evict(slot)
         self._slots.keep(slot)
+        if named is not None and left is not None:
+            self._slots.unflushed[slot] = left
         return slot
 
     def release(self, slot: int) -> None:
@@ -66,6 +71,8 @@ class SlotKeeper:
             (position, slot), ring = checkpoint, int(packed.rings[number])
             if slot is None and packed.sizes.waits[number]:
                 raise StepError(f"{name} must name a slot, since its row is a Verify row")
+            if slot is None and not self._has_checkpoints:
+                raise ConfigError(f"{name} names no slot; name one, or set num_checkpoints above 0")
             # The cache must know whether its own checkpoint is reached, so it needs the length.
             length = self._requests.length(ring) if slot is None else None
             least = int(self._requests.lengths.lower[ring] if length is None else length) + 1

@@ -119,9 +119,13 @@ class Lifecycle:
         requests = self._requests
         ring = requests.ring(request)
         slot, generation = int(requests.slots[ring]), requests.provenance[ring].generation
+        flushed_after, lengths = int(requests.flushed_after[ring]), requests.lengths
+        if flushed_after != requests.last_step[ring]:
+            possible = range(int(lengths.lower[ring]), int(lengths.upper(ring)) + 1)
+            self._books.slots.unflushed[slot] = possible
         requests.remove(ring)
         self._empty(ring)
-        self._books.slots.give(slot, left=bool(requests.was_flushed[ring]), generation=generation)
+        self._books.slots.give(slot, left=flushed_after >= 0, generation=generation)
         self.hooks.on_free(request, slot)
 
     def read(self, request: Hashable) -> RequestState:
@@ -198,7 +202,7 @@ class Lifecycle:
         named = requests.rings if named is None else listed("flush", named)
         rings = np.unique(np.fromiter(map(requests.ring, named), np.int64))
         requests.require_ready(rings)
-        requests.was_flushed[rings] = True
+        requests.flushed_after[rings] = requests.last_step[rings]
         if not self._books.guard.has_atomic_kernels:
             requests.status[rings] = Status.LOST
         self._books.states.flush(requests.slots[rings], rings)
@@ -238,6 +242,12 @@ class Lifecycle:
             raise StepError(
                 f"slot {source} holds the state after {known_length:,} tokens, not {num_tokens:,}; "
                 "a recurrent state can go on only from its own length"
+            )
+        if holder is None and num_tokens in books.slots.unflushed.get(source, ()):
+            raise StepError(
+                f"slot {source} lacks its newest tokens, since its request was freed without a "
+                "flush; call flush before free, or if you write the slot yourself, call "
+                "keep_slot on it both before and afterwards"
             )
         target = self._keeper.find(request, slot, spared=source)
 

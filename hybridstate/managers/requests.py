@@ -52,8 +52,8 @@ class Requests:
         self.status = np.zeros(size, np.int8)
         #: The serial number of the last step that each request entered.
         self.last_step = np.zeros(size, np.int64)
-        #: Whether a request has been flushed, so that the engine may count on its slot.
-        self.was_flushed = np.zeros(size, np.bool_)
+        #: What `last_step` was at each request's latest flush, or -1 if it has had none.
+        self.flushed_after = np.full(size, -1, np.int64)
         self.provenance = [Provenance(0)] * size
         self.lengths = Lengths(size)
 
@@ -89,7 +89,7 @@ class Requests:
             )
 
     def add(self, request: Hashable, ring: int, slot: int) -> None:
-        self.slots[ring], self.was_flushed[ring], self.ids[ring] = slot, False, request
+        self.slots[ring], self.flushed_after[ring], self.ids[ring] = slot, -1, request
         self.rings[request] = ring
 
     def remove(self, ring: int) -> None:

@@ -85,6 +85,8 @@ class Slots:
         self.evictable: OrderedDict[int, None] = OrderedDict()
         #: The engine's slots, each with the last row that was told to write there.
         self.kept: dict[int, Promise | None] = {}
+        #: Slots whose request left without a flush, each with the lengths that it may have had.
+        self.unflushed: dict[int, range] = {}
         #: The `Provenance.generation` of the state in each free or kept slot.
         self.generations = np.zeros(size, np.int64)
         self.for_checkpoints = Candidates([self._blank], self.evictable)
@@ -132,6 +134,7 @@ class Slots:
 
     def take(self, slot: int) -> None:
         """Hand a free or kept slot to a request or a checkpoint."""
+        self.unflushed.pop(slot, None)
         if slot in self.kept:
             del self.kept[slot]
         else:
@@ -142,6 +145,7 @@ class Slots:
         """Hand a free slot to the engine, or replace the promise of one that it has."""
         if slot not in self.kept:
             self.take(slot)
+        self.unflushed.pop(slot, None)
         self.kept[slot] = promise
 
     def give(self, slot: int, *, left: bool = False, generation: int = 0) -> None:

@@ -216,3 +216,34 @@ def test_a_row_must_start_at_its_requests_length(case, on_device):
             cache.begin_step([Extend("a", 1, start=start)])
     driver.step([Extend("b", 1), Verify("a", 2, start=7)], [2])
     driver.finish()
+
+
+@recurrent
+@pytest.mark.parametrize("flushed_too_early", [False, True])
+def test_a_slot_that_was_left_without_a_flush_is_not_copied(case, flushed_too_early):
+    driver = TokenDriver(case())
+    cache = driver.cache
+    driver.allocate("gone")
+    driver.extend("gone", text(20))
+    if flushed_too_early:
+        cache.flush(["gone"])
+    driver.extend("gone", text(3))
+    slot = cache.slot("gone")
+    driver.free("gone")
+    cache.keep_slot(slot)
+    with pytest.raises(StepError, match="without a flush"):
+        cache.allocate("next", copy_from=slot, num_tokens=23)
+    assert "next" not in cache
+
+    cache.buffers["ssm"][:, slot] = 1
+    cache.keep_slot(slot)  # The engine has written a state of its own.
+    cache.allocate("next", copy_from=slot, num_tokens=23)
+    assert cache.read("next").ssm.eq(1).all()
+
+
+@recurrent
+def test_a_checkpoint_without_a_slot_needs_room_for_checkpoints(case):
+    cache = case(num_checkpoints=0)
+    cache.allocate("a")
+    with pytest.raises(ConfigError, match="num_checkpoints"):
+        cache.begin_step([Extend("a", 20, checkpoint=(10, None))])
