@@ -16,6 +16,13 @@ def autocast_for(cache: Any) -> AbstractContextManager[Any]:
     return torch.autocast(kind, enabled=wanted, cache_enabled=False)
 
 
+def precision(device: torch.device) -> tuple[bool, bool]:
+    """The modes that decide how a model's products round. A graph keeps those of its capture."""
+    return torch.is_autocast_enabled(
+        device.type
+    ), torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def lasting_zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Zeros that may be written later, even if inference mode is on now and off by then."""
     with torch.inference_mode(False):

@@ -14,7 +14,7 @@ from hybridstate.spec.runner import StepBatch
 from hybridstate.spec.tensors import integers, token_ids
 
 # The columns of `DecodeBatch.table`. Guesses that came from the host follow the root.
-FIRST, WIDTH, REMAINING, ROOT = range(4)
+FIRST, WIDTH, ROOT = range(3)
 
 
 @dataclass(kw_only=True)
@@ -46,7 +46,7 @@ class Grid:
     """A `DecodeBatch` as `[rows, width]` cells for acceptance, and packed for the model."""
 
     def __init__(self, table: torch.Tensor, guesses: torch.Tensor | None) -> None:
-        self.remaining, known = table[:, REMAINING], table[:, ROOT:]
+        known = table[:, ROOT:]
         self.tokens = known if guesses is None else torch.cat([known, guesses], 1)
         nodes = torch.arange(self.tokens.shape[1], device=table.device)
         #: Whether each cell holds a token, and where that is among the packed tokens.
@@ -144,7 +144,7 @@ class DraftReader:
     ) -> torch.Tensor:
         cells, first = [], 0
         for request, width, guess in zip(requests, widths, guesses, strict=True):
-            cells += [first, width, request.remaining, request.output[-1], *guess]
+            cells += [first, width, request.output[-1], *guess]
             cells += [0] * (columns - len(guess))
             first += width
         table = torch.from_numpy(np.array(cells, np.int64).reshape(len(requests), -1))

@@ -28,13 +28,20 @@ class GraphPool:
 
     def record(self, call: Callable[[], Result]) -> Callable[[], Result]:
         """A function that replays `call`, which is first run twice and must do no harm."""
-        # Under inference mode, torch would make generator state that later captures cannot write.
-        with torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
+        inference = torch.is_inference_mode_enabled()
+        with torch.cuda.device(self._device), torch.no_grad():
             call()  # This compiles the kernels, which may wait for the device.
             with _refusing_to_wait():
                 call()
             graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._device)
-            with _without_collection(), torch.cuda.graph(graph, self._handle, stream):
+            with (
+                _without_collection(),
+                # Begun in inference mode, it makes generator state that others cannot write.
+                torch.inference_mode(False),
+                torch.cuda.graph(graph, self._handle, stream),
+                torch.inference_mode(inference),
+                torch.no_grad(),  # Leaving inference mode turns gradients on.
+            ):
                 result = call()
 
         def replay() -> Result:

@@ -97,6 +97,8 @@ class _NeuralDrafter(Drafter):
         self.cache = HybridCacheManager(config, worker.cache.device)
         # MTP layers use the target's embedding and output layer, so its changes count too.
         self._watches = [self._watch, watch_of(worker.model)]
+        # A watch that the target keeps is the worker's too, and is up to date in every step.
+        self._own_watches = [w for w in self._watches if w is not getattr(worker.model, "watch", 0)]
         self._revisions = [watch.revision for watch in self._watches]
         self._runner = StepRunner(self.cache, self._watches, use_graphs=worker.graphs)
         self._spare_numbers = list(range(target.max_requests))
@@ -150,7 +152,8 @@ class _NeuralDrafter(Drafter):
         return [(request, stage) for stage in range(self._stages)]
 
     def _follow_networks(self) -> None:
-        self._watch.look()
+        for watch in self._own_watches:
+            watch.look()
         if (revisions := [watch.revision for watch in self._watches]) != self._revisions:
             self.cache.clear_prefixes()
             self._revisions = revisions
@@ -197,8 +200,7 @@ class _NeuralDrafter(Drafter):
             return output
 
     def _grow(self, requests: Sequence[Request], expand: "partial[Tensor]") -> Draft:
-        if self._runner.use_graphs:
-            self._watch.glance()
+        self._follow_networks()
         roots = upload([request.output[-1] for request in requests], self.cache.device)
         tokens, parents = grow_tree(
             roots, expand, depth=self.depth, top_k=self.top_k, width=self.width

@@ -12,7 +12,7 @@ import torch
 from hybridstate.errors import CapacityError
 from hybridstate.managers import Extend, Frame, RecurrentCacheManager, Step, Verify
 from hybridstate.spec import graphs
-from hybridstate.spec.ambient import lasting_zeros
+from hybridstate.spec.ambient import lasting_zeros, precision
 from hybridstate.spec.watch import ModelWatch
 
 Result = TypeVar("Result")
@@ -70,7 +70,7 @@ class _Graph:
 
 
 class StepRunner:
-    """Keeps one graph for each function, bucket of rows, width and form of batch.
+    """Keeps one graph for each function, bucket of rows, width, precision and form of batch.
 
     A function is a `partial` of a method and its leading constants, which is then given the step
     and the batch. When one of `watches` sees a model change, the graphs are captured afresh.
@@ -119,7 +119,7 @@ class StepRunner:
         cache, config = self._cache, self._cache.config
         rows = bucket(rows, min(config.max_requests, config.max_step_tokens // width))
         form = [tensor is None or tensor.dtype for tensor in vars(batch).values()]
-        key = (function.func.__name__, function.args, rows, width, *form)
+        key = (function.func.__name__, function.args, rows, width, precision(cache.device), *form)
         try:
             if (graph := self._graphs.get(key)) is None:
                 frame = cache.frame(rows, width, trees=batch.parents is not None)

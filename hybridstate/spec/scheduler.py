@@ -34,7 +34,10 @@ class Scheduler:
 
     @property
     def may_admit(self) -> bool:
-        return bool(self.waiting) and not self.preempted and len(self.running) < self.most_running
+        """Whether the oldest waiting request would start now."""
+        return self._has_place() and self._spare_pages(HEADROOM) >= self._pages(
+            next(iter(self.waiting)), HEADROOM
+        )
 
     def add(self, request: Request) -> None:
         config, pages = self.cache.config, self._pages(request, MAX_LENGTH)
@@ -59,7 +62,7 @@ class Scheduler:
 
     def next_batch(self, stats: Stats) -> tuple[list[Request], dict[Request, int]]:
         """Every request that is decoding, and as many prompt tokens as fit beside them."""
-        if self.may_admit:
+        if self._has_place():
             stats.reused_tokens += self._admit()
         stats.preemptions += self._preempt()
         if self.preempted:
@@ -72,6 +75,9 @@ class Scheduler:
                 chunks[request] = chunk_size(request, budget)
                 budget -= chunks[request]
         return decoding, chunks
+
+    def _has_place(self) -> bool:
+        return bool(self.waiting) and not self.preempted and len(self.running) < self.most_running
 
     def _preempt(self) -> int:
         spare = self._spare_pages(0)
@@ -107,7 +113,7 @@ class Scheduler:
     def _admit(self) -> int:
         """Start the waiting requests that fit. Returns how many of their tokens were stored."""
         config, spare, reused = self.cache.config, self._spare_pages(HEADROOM), 0
-        while self.may_admit:
+        while self._has_place():
             request = next(iter(self.waiting))
             spare -= self._pages(request, HEADROOM)
             if spare < 0:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from hybridstate.spec.model import Model
 from hybridstate.spec.request import Request
 from hybridstate.spec.reuse import chunk_row
 from hybridstate.spec.runner import StepBatch, StepRunner
-from hybridstate.spec.sampler import Sampler
+from hybridstate.spec.sampler import Sampler, Samplings, choose, is_greedy, judge
 from hybridstate.spec.sampling import NO_TOKEN
 from hybridstate.spec.watch import watch_of
 
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     nodes: Sequence[int]
     new_tokens: list[int]
     #: Why the request cannot go on.
-    error: str | None = None
+    error: str | None
 
 
 class Verified(NamedTuple):
@@ -52,11 +52,12 @@ class _Prompts(NamedTuple):
     tokens: torch.Tensor
     #: The place of each chunk's last token among the step's tokens.
     lasts: torch.Tensor
+    samplings: Samplings
     uniform: torch.Tensor | None
 
 
 class _Output(NamedTuple):
-    #: From `Sampler.judge`, or only a token for each row if nothing was drafted.
+    #: From `judge`, or only a token for each row if nothing was drafted.
     verdicts: torch.Tensor | None
     #: The token after each chunk.
     after_chunks: torch.Tensor | None
@@ -73,11 +74,11 @@ class Verifier:
 
     def capture(self, drafted: Drafted) -> None:
         """Capture the graph that rows like these would replay."""
-        rows, noise = len(drafted.widths), None
-        if not self._sampler.greedy:
+        rows, sampling, noise = len(drafted.widths), self._sampler.sampling, None
+        if not is_greedy(sampling):
             noise = drafted.batch.table.new_zeros(rows, drafted.width, 2, dtype=torch.float32)
-        batch = _with_noise(drafted.batch, noise)
-        self.runner.capture(partial(self._forward, None), rows, drafted.width, batch)
+        function = partial(self._forward, (sampling,), None)
+        self.runner.capture(function, rows, drafted.width, _with_noise(drafted.batch, noise))
 
     def verify(
         self, decoding: Sequence[Request], drafted: Drafted | None, chunks: Mapping[Request, int]
@@ -88,46 +89,43 @@ class Verifier:
         rows = [*map(kind, decoding, widths)]
         rows += [chunk_row(r, r, r.num_cached, size) for r, size in chunks.items()]
         firsts = list(accumulate([*widths, *chunks.values()], initial=0))
-        noise, count = self._sampler.noise([*decoding, *chunks], width), len(decoding)
-        prompts = None
+        samplings, noise = self._sampler.prepare([*decoding, *chunks], width)
+        count, prompts = len(decoding), None
         if chunks:
             uniform, noise = (None, None) if noise is None else (noise[count:, 0, 0], noise[:count])
-            prompts = self._prompts(chunks, firsts[count + 1 :], uniform)
+            pieces = (r.prompt[r.num_cached : r.num_cached + size] for r, size in chunks.items())
+            tokens = upload([*chain(*pieces)], self._cache.device)
+            lasts = upload([end - 1 for end in firsts[count + 1 :]], self._cache.device)
+            prompts = _Prompts(tokens, lasts, samplings[-len(chunks) :], uniform)
         batch = _with_noise(drafted.batch, noise) if drafted else StepBatch()
 
-        function = partial(self._forward, prompts)
+        function = partial(self._forward, samplings[:count], prompts)
+        is_eager = bool(chunks) or len(samplings) > 1
         outcomes: dict[Request, Outcome] = {}
-        with self.runner.run(function, rows, None if chunks else width, batch) as (step, output):
-            if replayed := self.runner.use_graphs and not chunks:
-                self.watch.look()  # This costs nothing here, since the GPU is busy.
+        with self.runner.run(function, rows, None if is_eager else width, batch) as (step, output):
             if drafted and output.verdicts is not None:
-                decoded = _outcomes(drafted, firsts[:count], output.verdicts.tolist())
-                outcomes.update(zip(decoding, decoded, strict=True))
+                for row, verdict in enumerate(output.verdicts.tolist()[:count]):
+                    nodes, found, error = _read_verdict(drafted, row, verdict)
+                    found = self._sampler.states[decoding[row]].wanted(found)
+                    outcomes[decoding[row]] = _outcome(
+                        firsts[row], nodes[: len(found)], found, error
+                    )
+            leaves = [outcome.nodes[-1] if outcome.nodes else -1 for outcome in outcomes.values()]
             if width > 1:
-                leaves = [outcome.nodes[-1] if outcome.nodes else -1 for outcome in decoded]
                 self._cache.promote(step, leaves=leaves)
         if batch.parents is not None and -1 in leaves:
             with suppress(StepError):  # The cache has flagged the same bad tree that we report.
                 self._cache.check()
 
-        tokens = [] if output.after_chunks is None else output.after_chunks.tolist()
-        for (request, size), first, token in zip(
-            chunks.items(), firsts[count:], tokens, strict=False
-        ):
-            is_last = request.num_cached + size == len(request.prompt)
-            outcomes[request] = _outcome(first, range(size), [token] if is_last else [])
-        return Verified(outcomes, output.hidden, replayed)
+        after = [] if output.after_chunks is None else output.after_chunks.tolist()
+        for row, (request, size) in enumerate(chunks.items()):
+            found = [after[row]] if request.num_cached + size == len(request.prompt) else []
+            outcomes[request] = _outcome(firsts[count + row], range(size), found, None)
+        return Verified(outcomes, output.hidden, self.runner.use_graphs and not is_eager)
 
-    def _prompts(
-        self, chunks: Mapping[Request, int], ends: list[int], uniform: torch.Tensor | None
-    ) -> _Prompts:
-        tokens = []
-        for request, size in chunks.items():
-            tokens += request.prompt[request.num_cached : request.num_cached + size]
-        device = self._cache.device
-        return _Prompts(upload(tokens, device), upload([end - 1 for end in ends], device), uniform)
-
-    def _forward(self, prompts: _Prompts | None, step: Step, batch: StepBatch) -> _Output:
+    def _forward(
+        self, samplings: Samplings, prompts: _Prompts | None, step: Step, batch: StepBatch
+    ) -> _Output:
         """All of a step that happens on the device."""
         tokens, keep, grid = [], [], None
         if isinstance(batch, DecodeBatch):
@@ -151,12 +149,12 @@ class Verifier:
         if isinstance(batch, DecodeBatch):
             own = logits[: len(keep[0])]
             if grid is not None:
-                verdicts = self._sampler.judge(batch, grid, own.unflatten(0, grid.tokens.shape))
+                verdicts = judge(samplings, batch, grid, own.unflatten(0, grid.tokens.shape))
             else:
                 uniform = None if batch.noise is None else batch.noise[:, 0, 1]
-                verdicts = self._sampler.choose(own, uniform)
+                verdicts = choose(samplings, own, uniform)
         if prompts:
-            after_chunks = self._sampler.choose(logits[-len(prompts.lasts) :], prompts.uniform)
+            after_chunks = choose(prompts.samplings, logits[-len(prompts.lasts) :], prompts.uniform)
         return _Output(verdicts, after_chunks, hidden)
 
 
@@ -170,28 +168,26 @@ def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
 
 
-def _outcomes(drafted: Drafted, firsts: list[int], verdicts: list[Any]) -> list[Outcome]:
-    outcomes, width, parents = [], drafted.width, drafted.batch.parents
-    for row, (first, verdict) in enumerate(zip(firsts, verdicts, strict=False)):
-        if row in drafted.errors:
-            outcome = Outcome(first, (), [], drafted.errors[row])
-        elif width == 1:
-            outcome = _outcome(first, (0,), [verdict])
-        elif not (count := verdict[0]):
-            outcome = Outcome(first, (), [], _error_of_draft(drafted, row))
-        elif parents is None:
-            outcome = _outcome(first, range(count), verdict[1 : 1 + count])
-        else:
-            path = verdict[1 + width : 1 + width + count]
-            outcome = _outcome(first, path, [verdict[1 + node] for node in path])
-        outcomes.append(outcome)
-    return outcomes
+def _read_verdict(
+    drafted: Drafted, row: int, verdict: Any
+) -> tuple[Sequence[int], list[int], str | None]:
+    """A row's accepted nodes and the token after each, or else what is wrong with its draft."""
+    if row in drafted.errors:
+        return (), [], drafted.errors[row]
+    if drafted.width == 1:
+        return (0,), [verdict], None
+    if not (count := verdict[0]):
+        return (), [], _error_of_draft(drafted, row)
+    if drafted.batch.parents is None:
+        return range(count), verdict[1 : 1 + count], None
+    path = verdict[1 + drafted.width :][:count]
+    return path, [verdict[1 + node] for node in path], None
 
 
-def _outcome(first: int, nodes: Sequence[int], tokens: list[int]) -> Outcome:
+def _outcome(first: int, nodes: Sequence[int], tokens: list[int], error: str | None) -> Outcome:
     if tokens and tokens[-1] == NO_TOKEN:
         return Outcome(first, nodes, tokens[:-1], NOT_FINITE)
-    return Outcome(first, nodes, tokens)
+    return Outcome(first, nodes, tokens, error)
 
 
 def _error_of_draft(drafted: Drafted, row: int) -> str:

@@ -45,11 +45,6 @@ class ModelWatch:
             self._writes = writes
             self.revision += 1
 
-    def glance(self) -> None:
-        """Look only if a tensor has moved. This is quick, and keeps a graph off freed memory."""
-        if self._addresses != self._read_addresses():
-            self.look()
-
     def probe(self) -> None:
         """Compare the first values of each weight with the last probe's. This waits for the device.
 

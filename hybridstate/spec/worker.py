@@ -168,19 +168,15 @@ class SpecWorker:
         """Warm the cache up and capture every CUDA graph now, so that no step has to capture."""
         with self._guard.call("warmup") as interrupt, torch.no_grad(), autocast_for(self.cache):
             self._attach_drafter()
-            self._follow_model(look=True)
+            self._follow_model()
             self.cache.warmup()
-            most, width, reader = (
-                self._scheduler.most_running,
-                self._scheduler.width,
-                self._reader(),
-            )
+            most, width = self._scheduler.most_running, self._scheduler.width
             # The largest graph comes first, so that the others can reuse its memory.
             for rows in sorted({bucket(rows + 1, most) for rows in range(most)}, reverse=True):
                 requests = [Request(-1, [0], 2, [0])] * rows
                 draft = self.drafter.warmup(rows) if self.drafter is not None else None
                 for form in [draft] if draft else [[[0] * (width - 1)] * rows, [()] * rows]:
-                    self._verifier.capture(reader.read(requests, form))
+                    self._verifier.capture(self._reader().read(requests, form))
                 interrupt.deliver()
 
     def _stream_all(self, stats: Stats | None) -> Iterator[Update]:
@@ -245,7 +241,7 @@ class SpecWorker:
 
     def _advance(self, stats: Stats) -> list[Request]:
         """Run one step. Returns the requests that failed, unless a stream will report them."""
-        self._follow_model(look=self._scheduler.may_admit)
+        self._follow_model()
         decoding, chunks = self._scheduler.next_batch(stats)
         drafted = None
         if decoding and self.drafter is None:
@@ -276,7 +272,6 @@ class SpecWorker:
             if sound := [request for request in chunks if request.error is None]:
                 self.drafter.after_prompt(self._committed(sound, verified))
 
-        self._clear_outdated_prefixes()
         for request in {**chunks, **ended}:
             if request.output and request.error is None:
                 self._scheduler.prefixes.store(request, ended=request in ended)
@@ -301,24 +296,18 @@ class SpecWorker:
         places = [outcome.first + node for outcome in outcomes for node in outcome.nodes]
         return Committed(requests, tokens, hidden[upload(places, hidden.device)])
 
-    def _follow_model(self, *, look: bool) -> None:
+    def _follow_model(self) -> None:
         """Make sure that no graph and no stored prefix outlives the model that it came from."""
         if self.model is not self._verifier.model:
             self._verifier = Verifier(self.model, self.cache, self._sampler, use_graphs=self.graphs)
             self._revision = -1
         watch = self._verifier.watch
-        if look:
-            watch.look()
-            if self.cache.config.num_checkpoints and not self._scheduler.running:
-                watch.probe()
-        elif self.graphs:
-            watch.glance()
-        self._clear_outdated_prefixes()
-
-    def _clear_outdated_prefixes(self) -> None:
-        if self._revision != self._verifier.watch.revision:
+        watch.look()
+        if self.cache.config.num_checkpoints and self._scheduler.may_admit:
+            watch.probe()
+        if self._revision != watch.revision:
             self.cache.clear_prefixes()
-            self._revision = self._verifier.watch.revision
+            self._revision = watch.revision
 
     def _attach_drafter(self) -> None:
         """Attach the drafter, also when another worker has used it since."""

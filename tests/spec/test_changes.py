@@ -8,9 +8,9 @@ from types import MethodType
 import pytest
 import torch
 
-from hybridstate import ConfigError
+from hybridstate import ConfigError, HybridCacheManager
 from hybridstate.integrations.transformers import CachedModel, generate, make_worker
-from hybridstate.spec import DraftModelDrafter, MTPDrafter, Sampling, SuffixDrafter
+from hybridstate.spec import DraftModelDrafter, MTPDrafter, Sampling, SpecWorker, SuffixDrafter
 from tests.harness.tiny_models import (
     MAX_WIDTH,
     PROMPTS,
@@ -21,6 +21,7 @@ from tests.harness.tiny_models import (
     tiny_head,
     tiny_model,
 )
+from tests.spec.toys import Counting, counted, counting_worker
 
 PROMPT = PROMPTS[2][:12]
 OPTIONS = {"max_width": MAX_WIDTH, "max_tokens": 64, "max_requests": 2, "num_checkpoints": 4}
@@ -113,6 +114,11 @@ def add_hook(model):
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: -output)
 
 
+def hook_recurrent_layer(model):
+    mixer = model.model.layers[0].linear_attn
+    mixer.register_forward_hook(lambda module, inputs, output: -output)
+
+
 CHANGES = {
     "load": (lambda model: model.load_state_dict(other_weights(model)), False),
     "write_data": (write_data, False),
@@ -121,6 +127,7 @@ CHANGES = {
     "swap_data": (swap_data, True),
     "replace_layer": (replace_layer, True),
     "add_hook": (add_hook, True),
+    "hook_recurrent_layer": (hook_recurrent_layer, True),
 }
 
 
@@ -142,6 +149,66 @@ def test_a_kept_worker_runs_the_model_as_it_now_is(change, captures, device):
     assert check_turn(model, worker) != before
     assert len(captures) == 1 + outdates_graphs
     assert worker.stats.reused_tokens > 0
+
+
+def test_a_change_between_two_steps_holds_in_the_second(captures, device):
+    model = copy.deepcopy(tiny_model("qwen3_5", device))
+    worker = make_worker(model, **OPTIONS)
+    request = worker.submit(PROMPT, 4)
+    for _ in range(3):
+        worker.step()
+    model.lm_head = copy.deepcopy(model.lm_head)  # The state does not depend on this layer.
+    model.lm_head.weight.data.neg_()
+    due = greedy(model, [request.tokens()], 1)[0]
+    assert worker.step() == {request: due}
+    assert len(captures) == 2
+
+
+def test_an_uncounted_write_is_found_while_other_requests_run(device):
+    model = copy.deepcopy(tiny_model("qwen3_5", device))
+    worker = make_worker(model, **OPTIONS)
+    worker.submit(PROMPT, 8)
+    worker.step()
+    write_data(model)
+    again = worker.submit(PROMPT, 4)
+    worker.run()
+    assert ([again.output], worker.stats.reused_tokens) == (greedy(model, [PROMPT], 4), 0)
+
+
+def test_a_draft_graph_follows_a_target_of_any_kind(captures, device):
+    class Weighted(Counting, torch.nn.Module):
+        def __init__(self):
+            torch.nn.Module.__init__(self)
+            Counting.__init__(self, device)
+
+    cache = HybridCacheManager(Counting.cache_config, device)
+    worker = SpecWorker(Weighted(), cache, DraftModelDrafter(Counting(device), depth=1))
+    request = worker.submit([0], 9)
+    worker.step(), worker.step()
+    before = len(captures)
+    worker.model.shared_with_the_drafter = torch.nn.Linear(1, 1)
+    worker.step()
+    assert len(captures) == 2 * before
+    assert request.output == counted(0, 5)
+
+
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_matmul_precision_reaches_only_the_model_and_no_graph_outlives_it(
+    precision, captures, device
+):
+    def tokens(worker):
+        torch.manual_seed(0)
+        request = worker.submit([0], 12)
+        worker.run()
+        return request.output
+
+    drafter = DraftModelDrafter(Counting(device), depth=3, top_k=2, width=4)
+    worker = counting_worker(device, drafter, sampling=Sampling(30.0, top_p=0.9))
+    right, before = tokens(worker), len(captures)
+    read, write = torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+    with setting(read, write, precision):
+        assert tokens(worker) == right != counted(0, 12)
+    assert len(captures) == 2 * before
 
 
 def test_a_request_that_lives_through_a_change_stores_nothing(device):
@@ -210,6 +277,26 @@ def test_a_change_that_the_cache_cannot_follow_is_named():
     model.forward = lambda **inputs: original(**inputs)
     with pytest.raises(ConfigError, match="forward of Qwen3_5ForCausalLM was replaced"):
         generate(model, [PROMPT], 2, worker=worker)
+
+
+def test_a_function_may_replace_the_forward_of_a_layer_without_state():
+    model = copy.deepcopy(tiny_model("nemotron_h"))
+    mlp = model.model.layers[2].mixer
+    mlp.forward = lambda hidden, forward=mlp.forward: -forward(hidden)
+    assert generate(model, [PROMPT], 3) == greedy(model, [PROMPT], 3)
+
+
+def test_a_subclass_may_set_its_vocabulary():
+    class Trimmed(CachedModel):
+        def __call__(self, *arguments):
+            return super().__call__(*arguments)[0][:, : self.vocab_size], None
+
+    model = Trimmed(tiny_model("qwen3_5"))
+    model.vocab_size = 2
+    worker = SpecWorker(model, make_worker(model.source, **OPTIONS).cache)
+    request = worker.submit([1], 6)
+    worker.run()
+    assert len(request.output) == 6 and set(request.output) <= {0, 1}
 
 
 def test_a_vocabulary_may_grow():

@@ -56,6 +56,8 @@ class StandIn(nn.Module):
     def __init__(self, original: Any, layer: int) -> None:
         super().__init__()
         self.original, self.layer = original, layer
+        # The layer's forward hooks are part of the model, so they run around its stand-in.
+        vars(self).update({k: v for k, v in vars(original).items() if k.startswith("_forward_")})
 
     def project(self, hidden: torch.Tensor) -> tuple[Any, ...]:
         """`x`, `a` and `b` for the cache, and the gate `z` with one row per row of the norm."""

@@ -45,7 +45,8 @@ def _own_forward(module: nn.Module) -> Any:
     forward = module.forward
     while not inspect.ismethod(forward) and hasattr(forward, "_torchdynamo_orig_callable"):
         forward = vars(forward)["_torchdynamo_orig_callable"]
-    holds_state = any(hasattr(inner, "layer_idx") for inner in module.modules())
+    numbered = [inner for inner in module.modules() if hasattr(inner, "layer_idx")]
+    holds_state = not all(type(inner).__name__.endswith("MLP") for inner in numbered)
     if holds_state and not isinstance(forward, MethodType | partial):
         raise ConfigError(
             f"the forward of {type(module).__name__} was replaced by a function that would run the "

@@ -29,15 +29,22 @@ class CachedModel:
     def __init__(self, model: Any) -> None:
         #: The transformers model itself, without any wrapper.
         self.source = unwrap(model)
-        self.cache_config = describe(self.source)
+        self.cache_config = self._described = describe(self.source)
         self.device: torch.device = self.source.device
         self._text_config = self.source.config.get_text_config()
         self.watch = ModelWatch(self.source, [self.source.config, self._text_config])
         self._checked_config: CacheConfig | None = None
+        self._vocab_size: int | None = None
         self._build()
 
-    #: It follows `resize_token_embeddings`.
-    vocab_size: int = property(lambda self: self._text_config.vocab_size)  # type: ignore[assignment]
+    @property
+    def vocab_size(self) -> int:
+        """It follows `resize_token_embeddings`, unless it has been set."""
+        return self._vocab_size or self._text_config.vocab_size
+
+    @vocab_size.setter
+    def vocab_size(self, size: int) -> None:
+        self._vocab_size = size
 
     def check_prompt(self, tokens: Sequence[int]) -> None:
         """Raise `StepError` if a prompt holds a placeholder for an image, a video or a sound."""
@@ -73,8 +80,8 @@ class CachedModel:
         self.watch.look()
         if self.watch.layout == self._layout:
             return
-        config, device = describe(self.source), self.source.device
-        if (config, device) != (self.cache_config, self.device):
+        config, device = describe(unwrap(self.source)), self.source.device
+        if (config, device) != (self._described, self.device):
             raise ConfigError(
                 f"the model's shape, dtype or device has changed (it was {self.cache_config.dtype}"
                 f" on {self.device}, and is {config.dtype} on {device}); make a new worker for it"
@@ -92,7 +99,8 @@ class CachedModel:
             name, stand_in = FAMILIES[family(model)]
             block = decoder.layers[layer]
             block = getattr(block, "_orig_mod", block)
-            setattr(block, name, stand_in(getattr(block, name), layer))
+            mixer = getattr(block, name)
+            setattr(block, name, stand_in(getattr(mixer, "_orig_mod", mixer), layer))
         self._model, self._layout = model, self.watch.layout
 
 
