@@ -51,8 +51,8 @@ def accept_greedy(
     """
     drafts = _draft_tokens(draft_tokens)
     targets = integers("target_tokens", target_tokens, drafts.shape, drafts.device)
-    present = None if widths is None else _in_row(drafts, widths)
-    return _accept(drafts, targets, _tree(parents, drafts), present, stop_tokens, remaining)
+    tree, present = _tree(parents, drafts), _in_row(drafts, widths)
+    return _accept(drafts, targets, tree, present, stop_tokens, remaining)
 
 
 def accept_sampled(
@@ -159,40 +159,21 @@ def _reject(
 
 
 def accepted_path(
-    drafts: torch.Tensor,
-    targets: torch.Tensor,
-    tree: Tree | None,
-    allowed: torch.Tensor | None,
-    stop_tokens: StopTokens,
-    remaining: Integers | int | None,
+    drafts: torch.Tensor, targets: torch.Tensor, tree: Tree | None, allowed: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each row's count, leaf and path. A leaf or a node beyond the count has no meaning."""
     nodes = torch.arange(drafts.shape[1], device=drafts.device)
-    depths = nodes if tree is None else tree.depths
     if tree is None:
-        wanted = targets.roll(1, 1)
+        good = drafts == targets.roll(1, 1)
     else:
-        wanted = targets.gather(1, tree.parents.long().clamp(min=0))
-    good = drafts == wanted
-    if isinstance(stop_tokens, torch.Tensor):
-        stops = integers("stop_tokens", stop_tokens, (None,), drafts.device)
-        good &= (drafts[..., None] != stops).all(-1)
-    else:
-        for stop in token_ids("stop_tokens", stop_tokens):
-            good &= drafts != stop
+        good = drafts == targets.gather(1, tree.parents.long().clamp(min=0))
     good[:, :1].fill_(True)
-    if allowed is not None:
-        good &= allowed
-    if isinstance(remaining, int):
-        good &= depths < whole_number("remaining", remaining, 0, 2**31 - 1, StepError)
-    elif remaining is not None:
-        good &= depths < integers("remaining", remaining, (len(drafts),), drafts.device)[:, None]
-
+    good &= allowed
     if tree is None:
         counts = good.cumprod(1).sum(1)
         return counts, counts - 1, nodes.expand_as(drafts)
     alive = (good[:, None] | ~tree.mask).all(-1) & tree.mask[..., 0]
-    counts, leaves = (depths + 1).where(alive, 0).max(1)
+    counts, leaves = (tree.depths + 1).where(alive, 0).max(1)
     on_path = tree.mask.gather(1, leaves[:, None, None].expand(-1, 1, len(nodes)))[:, 0]
     return counts, leaves, nodes.where(on_path, len(nodes) - 1).sort().values
 
@@ -201,14 +182,27 @@ def _accept(
     drafts: torch.Tensor,
     targets: torch.Tensor,
     tree: Tree | None,
-    allowed: torch.Tensor | None,
+    allowed: torch.Tensor,
     stop_tokens: StopTokens,
     remaining: Integers | int | None,
 ) -> Acceptance:
-    counts, leaves, path = accepted_path(drafts, targets, tree, allowed, stop_tokens, remaining)
+    """`allowed` is changed in place."""
+    nodes = torch.arange(drafts.shape[1], device=drafts.device)
+    depths, guessed = nodes if tree is None else tree.depths, allowed[:, 1:]
+    if isinstance(stop_tokens, torch.Tensor):
+        stops = integers("stop_tokens", stop_tokens, (None,), drafts.device)
+        guessed &= (drafts[:, 1:, None] != stops).all(-1)
+    else:
+        for stop in token_ids("stop_tokens", stop_tokens):
+            guessed &= drafts[:, 1:] != stop
+    if isinstance(remaining, int):
+        allowed &= depths < whole_number("remaining", remaining, 0, 2**31 - 1, StepError)
+    elif remaining is not None:
+        allowed &= depths < integers("remaining", remaining, (len(drafts),), drafts.device)[:, None]
+    counts, leaves, path = accepted_path(drafts, targets, tree, allowed)
     if tree is not None:
         leaves = leaves.where(counts > 0, -1)
-    kept = torch.arange(drafts.shape[1], device=drafts.device) < counts[:, None]
+    kept = nodes < counts[:, None]
     tokens = targets.gather(1, path).where(kept, -1)
     bonus = tokens.gather(1, (counts.long() - 1).clamp(min=0)[:, None])[:, 0]
     results = (counts, leaves, path.where(kept, -1), bonus, tokens)
@@ -233,7 +227,7 @@ def _tree(parents: Tree | Integers | None, drafts: torch.Tensor) -> Tree | None:
 
 def _in_row(drafts: torch.Tensor, widths: Integers | None) -> torch.Tensor:
     if widths is None:
-        return torch.ones_like(drafts, dtype=torch.bool)
+        return drafts.new_ones(drafts.shape, dtype=torch.bool)
     widths = integers("widths", widths, (len(drafts),), drafts.device)
     return torch.arange(drafts.shape[1], device=drafts.device) < widths[:, None]
 

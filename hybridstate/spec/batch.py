@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from hybridstate.spec.tensors import integers, token_ids
 
 # The columns of `DecodeBatch.table`. Guesses that came from the host follow the root.
 FIRST, WIDTH, ROOT = range(3)
+#: The draft of a row that decodes plainly, which needs no checking.
+NO_GUESS = ()
 
 
 @dataclass(kw_only=True)
@@ -71,22 +74,17 @@ class DraftReader:
             raise StepError(
                 f"draft() must return a Draft, or {len(requests)} lists of tokens: one per request"
             )
-        guesses: list[Sequence[int]] = [()] * len(requests)
+        guesses: list[Sequence[int]] = [NO_GUESS] * len(requests)
         errors = {}
         for row, guess in enumerate(draft):
             try:
-                guesses[row] = self._checked(guess)
+                guesses[row] = guess if guess is NO_GUESS else self._checked(guess)
             except StepError as error:
                 errors[row] = str(error)
         widths = [1 + len(guess) for guess in guesses]
         width = self._width if max(widths) > 1 else 1
         table = self._table(requests, widths, guesses, width - 1)
         return Drafted(DecodeBatch(table=table), widths, width, errors)
-
-    def undrafted(self, requests: Sequence[Request]) -> Drafted:
-        widths = [1] * len(requests)
-        table = self._table(requests, widths, [()] * len(requests), 0)
-        return Drafted(DecodeBatch(table=table), widths, 1, {})
 
     def _checked(self, guess: object) -> list[int]:
         tokens = token_ids("a draft", guess, self._vocab_size)
@@ -111,7 +109,7 @@ class DraftReader:
                     widths[row] = whole_number("each of Draft.widths", width, 1, size, StepError)
                 except StepError as error:
                     widths[row], errors[row] = 1, str(error)
-        table = self._table(requests, widths, [()] * rows, 0)
+        table = self._table(requests, widths)
         if self._width == 1:
             return Drafted(DecodeBatch(table=table), widths, 1, errors)
         # A token outside the vocabulary would stop the device. Any other guess is safe.
@@ -139,11 +137,11 @@ class DraftReader:
         self,
         requests: Sequence[Request],
         widths: list[int],
-        guesses: list[Sequence[int]],
-        columns: int,
+        guesses: Sequence[Sequence[int]] = (),
+        columns: int = 0,
     ) -> torch.Tensor:
         cells, first = [], 0
-        for request, width, guess in zip(requests, widths, guesses, strict=True):
+        for request, width, guess in zip(requests, widths, guesses or repeat(()), strict=False):
             cells += [first, width, request.output[-1], *guess]
             cells += [0] * (columns - len(guess))
             first += width

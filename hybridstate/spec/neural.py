@@ -1,23 +1,21 @@
-"""Drafters that run a network on a cache of their own: MTP heads, or a smaller model.
+"""The base of the drafters that run a network on a cache of their own.
 
 That cache only ever keeps what the target has committed. Each level of a draft runs the nodes so
 far as a `Verify` row and keeps none of them, so there is nothing to undo later.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, chain
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from hybridstate.config import MAX_LENGTH, MAX_WIDTH, CacheConfig
 from hybridstate.errors import ConfigError, whole_number
 from hybridstate.managers import Extend, HybridCacheManager, Offloaded, Step, Verify
 from hybridstate.pools.staging import upload
-from hybridstate.spec.ambient import lasting_zeros
 from hybridstate.spec.drafter import Committed, Draft, Drafter
 from hybridstate.spec.model import Model, MTPLayers
 from hybridstate.spec.request import Request
@@ -26,13 +24,9 @@ from hybridstate.spec.runner import StepBatch, StepRunner
 from hybridstate.spec.tree import grow_tree, offered
 from hybridstate.spec.watch import watch_of
 
-Tensor = torch.Tensor
-#: Models that share a tokenizer may pad their vocabularies differently, by about this much.
-VOCABULARY_PADDING = 1024
-
 
 @dataclass(kw_only=True)
-class _Nodes(StepBatch):
+class DraftNodes(StepBatch):
     """The nodes of each request's draft so far, as `[rows, nodes]`."""
 
     tokens: Tensor
@@ -41,13 +35,13 @@ class _Nodes(StepBatch):
 
 
 @dataclass(kw_only=True)
-class _Runs(_Nodes):
+class _Runs(DraftNodes):
     """Tokens that the target has committed, as `[tokens]`."""
 
     packed: ClassVar[bool] = True
 
 
-class _NeuralDrafter(Drafter):
+class NeuralDrafter(Drafter):
     """A network has one or more stages, and each request has a sequence in the cache for each."""
 
     cache: HybridCacheManager
@@ -207,11 +201,13 @@ class _NeuralDrafter(Drafter):
         )
         return Draft(tokens, parents if self.top_k > 1 else None)
 
-    def _nodes(self, tokens: Tensor, parents: Tensor, hidden: Tensor | None) -> _Nodes:
+    def _nodes(self, tokens: Tensor, parents: Tensor, hidden: Tensor | None) -> DraftNodes:
         is_tree = self.top_k > 1 and tokens.shape[1] > 1
-        return _Nodes(tokens=tokens, parents=parents if is_tree else None, hidden=hidden)
+        return DraftNodes(tokens=tokens, parents=parents if is_tree else None, hidden=hidden)
 
-    def _try_level(self, requests: Sequence[Request], level: int, nodes: _Nodes) -> list[Tensor]:
+    def _try_level(
+        self, requests: Sequence[Request], level: int, nodes: DraftNodes
+    ) -> list[Tensor]:
         """What `_explore` returns for these nodes, which the cache then forgets."""
         size = nodes.tokens.shape[1]
         rows = [Verify((request, level % self._stages), size) for request in requests]
@@ -231,153 +227,10 @@ class _NeuralDrafter(Drafter):
         """Take in what the target has committed, in rows of at most `width` if that is known."""
         raise NotImplementedError
 
-    def _run(self, stage: int, step: Step, runs: _Nodes) -> Any:
+    def _run(self, stage: int, step: Step, runs: DraftNodes) -> Any:
         """Run one stage of the network on packed tokens."""
         raise NotImplementedError
 
-    def _explore(self, level: int, step: Step, nodes: _Nodes) -> tuple[Tensor, ...]:
+    def _explore(self, level: int, step: Step, nodes: DraftNodes) -> tuple[Tensor, ...]:
         """Run the network on a level's nodes. The first result is the logits after the newest."""
         raise NotImplementedError
-
-
-class DraftModelDrafter(_NeuralDrafter):
-    """Drafts with a smaller model of the same vocabulary, which may itself be hybrid.
-
-    It looks `depth` tokens ahead. With `top_k` above 1 it drafts the best tree of `width` nodes.
-    """
-
-    def __init__(
-        self, model: Model, *, depth: int = 3, top_k: int = 1, width: int | None = None
-    ) -> None:
-        if not hasattr(model, "cache_config"):
-            raise ConfigError("model has no cache_config; wrap a transformers model in CachedModel")
-        super().__init__(model, 1, depth, top_k, width)
-        self.model = model
-
-    def attach(self, worker: Any) -> None:
-        if abs(self.model.vocab_size - worker.model.vocab_size) > VOCABULARY_PADDING:
-            warnings.warn(
-                f"the draft model has {self.model.vocab_size:,} tokens and the target "
-                f"{worker.model.vocab_size:,}; with different tokenizers, drafts are wasted",
-                stacklevel=3,
-            )
-        super().attach(worker)
-
-    def draft(self, requests: Sequence[Request]) -> Draft:
-        return self._grow(requests, partial(self._expand, requests))
-
-    def _expand(
-        self, requests: Sequence[Request], level: int, tokens: Tensor, parents: Tensor
-    ) -> Tensor:
-        return self._try_level(requests, level, self._nodes(tokens, parents, None))[0]
-
-    def _absorb(self, committed: Committed, width: int | None) -> None:
-        rows = self._rows(0, committed.requests, [*map(len, committed.tokens)], width)
-        self._extend(0, rows, width, upload([*chain(*committed.tokens)], self.cache.device), None)
-
-    def _run(self, stage: int, step: Step, runs: _Nodes) -> None:
-        self._logits(step, runs.tokens, runs.tokens[:0])
-
-    def _explore(self, level: int, step: Step, nodes: _Nodes) -> tuple[Tensor]:
-        places = torch.arange(nodes.tokens.numel(), device=nodes.tokens.device)
-        keep = places.view_as(nodes.tokens)[:, -self.top_k :]
-        return (
-            self._logits(step, nodes.tokens.flatten(), keep.flatten()).unflatten(0, keep.shape),
-        )
-
-    def _logits(self, step: Step, tokens: Tensor, keep: Tensor) -> Tensor:
-        return self.model(self.cache, step, tokens.clamp(max=self.model.vocab_size - 1), keep)[0]
-
-
-class MTPDrafter(_NeuralDrafter):
-    """Drafts with a model's own multi-token prediction layers: level i on layer i, going round.
-
-    It looks `depth` tokens ahead. With `top_k` above 1 it drafts the best tree of `width` nodes.
-    """
-
-    needs_hidden = True
-
-    def __init__(
-        self, layers: MTPLayers, *, depth: int = 3, top_k: int = 1, width: int | None = None
-    ) -> None:
-        if not hasattr(layers, "cache_config"):
-            raise ConfigError("layers has no cache_config; for transformers, pass load_mtp(model)")
-        super().__init__(layers, layers.num_layers, depth, top_k, width)
-        self.layers = layers
-
-    def attach(self, worker: Any) -> None:
-        super().attach(worker)
-        # Per layer and request, the hidden state that goes in with the next token: that of the
-        # last token, from the target for layer 0 and from the layer before for the rest.
-        shape = (self._stages, len(self._spare_numbers), self.layers.hidden_size)
-        self._carried = lasting_zeros(*shape, dtype=self._layers.dtype, device=self.cache.device)
-
-    def draft(self, requests: Sequence[Request]) -> Draft:
-        numbers = upload([self._numbers[request] for request in requests], self.cache.device)
-        return self._grow(requests, partial(self._expand, requests, self._carried[:, numbers], []))
-
-    def _expand(
-        self,
-        requests: Sequence[Request],
-        carried: Tensor,
-        outputs: list[Tensor],
-        level: int,
-        tokens: Tensor,
-        parents: Tensor,
-    ) -> Tensor:
-        hidden = carried[level % self._stages, :, None]
-        if level:
-            above = parents[:, 1:, None].expand(-1, -1, hidden.shape[-1])
-            hidden = torch.cat([hidden, outputs.pop().gather(1, above)], 1)
-        logits, output = self._try_level(requests, level, self._nodes(tokens, parents, hidden))
-        outputs.append(output)
-        return logits
-
-    def _absorb(self, committed: Committed, width: int | None) -> None:
-        requests, hidden, device = committed.requests, committed.hidden, self.cache.device
-        if hidden is None or hidden.shape[-1] != self.layers.hidden_size:
-            raise ConfigError("these MTP layers do not fit the target; load them from that model")
-        hidden = hidden.to(self._carried.dtype)
-        sizes = [len(tokens) for tokens in committed.tokens]
-        bounds = list(accumulate(sizes, initial=0))
-        numbers = [self._numbers[request] for request in requests]
-        own, firsts, lasts = upload([numbers, bounds[:-1], [end - 1 for end in bounds[1:]]], device)
-        tokens = upload([*chain(*committed.tokens)], device)
-        for layer in range(self._stages):
-            before = hidden.roll(1, 0)
-            before[firsts] = self._carried[layer, own]
-            self._carried[layer, own] = hidden[lasts]
-            counts = [
-                min(size, max(request.num_cached - self._lag(layer), 0))
-                for request, size in zip(requests, sizes, strict=True)
-            ]
-            rows = self._rows(layer, requests, counts, width)
-            if counts == sizes:
-                hidden = self._extend(layer, rows, width, tokens, before)[: len(tokens)]
-                continue
-            hidden = torch.zeros_like(before)
-            if rows:
-                spans = (range(end - n, end) for end, n in zip(bounds[1:], counts, strict=True))
-                places = upload([*chain(*spans)], device)
-                output = self._extend(layer, rows, width, tokens[places], before[places])
-                hidden[places] = output[: len(places)]
-
-    def _start(self, request: Request, reused: int) -> None:
-        super()._start(request, reused)
-        self._carried[:, self._numbers[request]] = 0
-
-    def _lag(self, stage: int) -> int:
-        return stage + 1  # Before that, the layer has no hidden state to go on.
-
-    def _no_hidden(self, *shape: int) -> Tensor:
-        return self._carried.new_zeros(*shape, self.layers.hidden_size)
-
-    def _run(self, stage: int, step: Step, runs: _Nodes) -> Tensor:
-        assert runs.hidden is not None
-        return self.layers(
-            self.cache, step, stage, runs.tokens.flatten(), runs.hidden.flatten(0, -2)
-        )
-
-    def _explore(self, level: int, step: Step, nodes: _Nodes) -> tuple[Tensor, Tensor]:
-        output = self._run(level % self._stages, step, nodes).unflatten(0, nodes.tokens.shape)
-        return self.layers.logits(output[:, -self.top_k :].contiguous()), output

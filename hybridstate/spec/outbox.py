@@ -29,10 +29,8 @@ class Outbox:
     def post(self, request: Request, tokens: list[int]) -> None:
         if request in self.queues:
             self.queues[request].append((request, tokens))
-        elif request in self.unread:
-            self.unread[request] += tokens
         else:
-            self.unread[request] = tokens
+            self.unread.setdefault(request, []).extend(tokens)
 
     def close(self, request: Request) -> None:
         """Note that a request has ended. If it failed, the stream that owns it must hear."""

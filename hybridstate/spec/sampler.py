@@ -119,7 +119,7 @@ def judge(
         targets, allowed = sample_targets(
             grid.tokens, _weights(samplings, logits), tree, batch.probs, batch.noise, allowed
         )
-    counts, _, path = accepted_path(grid.tokens, targets, tree, allowed, (), None)
+    counts, _, path = accepted_path(grid.tokens, targets, tree, allowed)
     if tree is None or batch.parents is None:
         return torch.cat([counts[:, None], targets], 1)
     is_tree = (tree.mask[..., 0] | ~grid.present).all(1) & (batch.parents[:, 0] == -1)

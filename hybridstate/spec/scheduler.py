@@ -35,9 +35,9 @@ class Scheduler:
     @property
     def may_admit(self) -> bool:
         """Whether the oldest waiting request would start now."""
-        return self._has_place() and self._spare_pages(HEADROOM) >= self._pages(
-            next(iter(self.waiting)), HEADROOM
-        )
+        if not self._has_place():
+            return False
+        return self._pages(next(iter(self.waiting)), HEADROOM) <= self._spare_pages(HEADROOM)
 
     def add(self, request: Request) -> None:
         config, pages = self.cache.config, self._pages(request, MAX_LENGTH)

@@ -33,11 +33,11 @@ class ModelWatch:
     def look(self) -> None:
         """Bring the two counts up to date."""
         try:
-            # One comparison runs in C, and passes quickly over objects that are the same.
-            same = self._containers == self._copies
+            # This runs before every step. It is all in C, and passes quickly over equal objects.
+            same = not any(self._empty) and self._containers == self._copies
         except (RuntimeError, ValueError):  # It reached a tensor or an array that was replaced.
             same = False
-        if not same or self._addresses != self._read_addresses():
+        if not same or self._identities != self._read_identities():
             self._record()
             self.layout += 1
             self.revision += 1
@@ -45,13 +45,14 @@ class ModelWatch:
             self._writes = writes
             self.revision += 1
 
+    @torch.no_grad()
     def probe(self) -> None:
         """Compare the first values of each weight with the last probe's. This waits for the device.
 
         It finds the writes that torch does not count: through `.data`, or by a fused optimizer.
         """
         heads = [
-            tensor.detach().view(-1)[:PROBED_VALUES].view(torch.uint8)
+            tensor.view(-1)[:PROBED_VALUES].view(torch.uint8)
             for tensor in self._tensors
             if type(tensor) is nn.Parameter and tensor.is_contiguous()
         ]
@@ -61,31 +62,33 @@ class ModelWatch:
             self._sample = sample
 
     def _record(self) -> None:
-        self._containers: list[Any] = [vars(config) for config in self._configs]
-        for module in self._module.modules():
-            attributes = vars(module)
-            if not self._configs:
-                self._containers += [attributes[name] for name in _MEMBERS]
-                continue
-            self._containers.append(attributes)
-            self._containers += [
-                value
-                for name, value in attributes.items()
-                if isinstance(value, dict | list) and ("hook" not in name or name in _FORWARD_HOOKS)
-            ]
+        self._modules = list(self._module.modules())
+        containers: list[Any] = [vars(config) for config in self._configs]
+        for attributes in map(vars, self._modules):
+            if self._configs:
+                containers.append(attributes)
+                containers += [value for name, value in attributes.items() if _matters(name, value)]
+            else:
+                containers += [attributes[name] for name in _MEMBERS]
+        self._empty = [container for container in containers if not container]
+        self._containers = [container for container in containers if container]
         self._copies = [container.copy() for container in self._containers]
         parameters = list(self._module.parameters())
         self._tensors = [*parameters, *self._module.buffers()]
         # A module of unknown kind may use its buffers as scratch space.
         weights = self._tensors if self._configs else parameters
         self._counted = [weight for weight in weights if not weight.is_inference()]
-        self._addresses, self._writes = self._read_addresses(), self._read_writes()
+        self._identities, self._writes = self._read_identities(), self._read_writes()
 
-    def _read_addresses(self) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, self._tensors))
+    def _read_identities(self) -> list[object]:
+        return [*map(torch.Tensor.data_ptr, self._tensors), *map(type, self._modules)]
 
     def _read_writes(self) -> list[int]:
         return list(map(_count_of_writes, self._counted))
+
+
+def _matters(name: str, value: object) -> bool:
+    return isinstance(value, dict | list) and ("hook" not in name or name in _FORWARD_HOOKS)
 
 
 def watch_of(model: object) -> ModelWatch:

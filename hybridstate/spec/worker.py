@@ -14,7 +14,7 @@ from hybridstate.managers import RecurrentCacheManager
 from hybridstate.pools.prefixes import check_namespace
 from hybridstate.pools.staging import upload
 from hybridstate.spec.ambient import autocast_for
-from hybridstate.spec.batch import DraftReader
+from hybridstate.spec.batch import NO_GUESS, Drafted, DraftReader
 from hybridstate.spec.drafter import Committed, Drafter, drafter_width
 from hybridstate.spec.guard import CallGuard, HeldInterrupt
 from hybridstate.spec.model import Model
@@ -175,8 +175,8 @@ class SpecWorker:
             for rows in sorted({bucket(rows + 1, most) for rows in range(most)}, reverse=True):
                 requests = [Request(-1, [0], 2, [0])] * rows
                 draft = self.drafter.warmup(rows) if self.drafter is not None else None
-                for form in [draft] if draft else [[[0] * (width - 1)] * rows, [()] * rows]:
-                    self._verifier.capture(self._reader().read(requests, form))
+                for form in [draft] if draft else [[[0] * (width - 1)] * rows, [NO_GUESS] * rows]:
+                    self._verifier.capture(self._read(requests, form))
                 interrupt.deliver()
 
     def _stream_all(self, stats: Stats | None) -> Iterator[Update]:
@@ -244,10 +244,11 @@ class SpecWorker:
         self._follow_model()
         decoding, chunks = self._scheduler.next_batch(stats)
         drafted = None
-        if decoding and self.drafter is None:
-            drafted = self._reader().undrafted(decoding)
-        elif decoding and self.drafter is not None:
-            drafted = self._reader().read(decoding, self.drafter.draft(tuple(decoding)))
+        if decoding:
+            draft = (
+                self.drafter.draft(tuple(decoding)) if self.drafter else [NO_GUESS] * len(decoding)
+            )
+            drafted = self._read(decoding, draft)
             stats.drafted += sum(drafted.widths) - len(decoding)
         verified = self._verifier.verify(decoding, drafted, chunks)
         stats.steps += 1
@@ -276,12 +277,12 @@ class SpecWorker:
             if request.output and request.error is None:
                 self._scheduler.prefixes.store(request, ended=request in ended)
         failed = [r for r in ended if r.error is not None and r not in self._outbox.queues]
-        if ended:
-            self._finish(ended)
+        self._finish(ended)
         return failed
 
-    def _reader(self) -> DraftReader:
-        return DraftReader(self._scheduler.width, self.model.vocab_size, self.cache.device)
+    def _read(self, requests: Sequence[Request], draft: object) -> Drafted:
+        reader = DraftReader(self._scheduler.width, self.model.vocab_size, self.cache.device)
+        return reader.read(requests, draft)
 
     def _committed(self, requests: Sequence[Request], verified: Verified) -> Committed:
         outcomes, hidden = [verified.outcomes[request] for request in requests], verified.hidden
@@ -334,9 +335,7 @@ class SpecWorker:
     def _cancel(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self._outbox.unread.pop(request, None)
-        self._finish(
-            dict.fromkeys(filter(self._scheduler.live.__contains__, requests), "cancelled")
-        )
+        self._finish({r: "cancelled" for r in requests if r in self._scheduler.live})
 
     def _finish(self, reasons: dict[Request, FinishReason]) -> None:
         with ExitStack() as releases:  # One hook that raises must not stop the rest.

@@ -1,6 +1,8 @@
 """Neither torch's modes nor a change to the model makes a kept worker give other tokens."""
 
 import copy
+import gc
+import weakref
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import MethodType
@@ -119,6 +121,14 @@ def hook_recurrent_layer(model):
     mixer.register_forward_hook(lambda module, inputs, output: -output)
 
 
+def negate_by_subclass(module):
+    class Negated(type(module)):
+        def forward(self, *arguments, **options):
+            return -super().forward(*arguments, **options)
+
+    module.__class__ = Negated
+
+
 CHANGES = {
     "load": (lambda model: model.load_state_dict(other_weights(model)), False),
     "write_data": (write_data, False),
@@ -127,6 +137,7 @@ CHANGES = {
     "swap_data": (swap_data, True),
     "replace_layer": (replace_layer, True),
     "add_hook": (add_hook, True),
+    "swap_class": (lambda model: negate_by_subclass(model.model.layers[0].mlp), True),
     "hook_recurrent_layer": (hook_recurrent_layer, True),
 }
 
@@ -284,6 +295,23 @@ def test_a_function_may_replace_the_forward_of_a_layer_without_state():
     mlp = model.model.layers[2].mixer
     mlp.forward = lambda hidden, forward=mlp.forward: -forward(hidden)
     assert generate(model, [PROMPT], 3) == greedy(model, [PROMPT], 3)
+
+
+def test_a_recurrent_layer_whose_forward_cannot_be_followed_is_named():
+    model = copy.deepcopy(tiny_model("qwen3_5"))
+    negate_by_subclass(model.model.layers[0].linear_attn)
+    with pytest.warns(UserWarning, match="Negated has a forward"):
+        CachedModel(model)
+
+
+def test_a_dropped_worker_frees_its_cache_and_the_weights_without_a_collection():
+    model = copy.deepcopy(tiny_model("qwen3_5"))
+    with setting(gc.isenabled, lambda on: gc.enable() if on else gc.disable(), False):
+        worker = make_worker(model, **OPTIONS)
+        generate(model, [PROMPT], 2, worker=worker)
+        held = [weakref.ref(worker.cache), weakref.ref(model.lm_head.weight)]
+        del model, worker
+        assert [reference() for reference in held] == [None, None]
 
 
 def test_a_subclass_may_set_its_vocabulary():

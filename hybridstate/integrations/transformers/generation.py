@@ -24,6 +24,7 @@ _COUNTERPARTS = {
     **dict.fromkeys(["sampling_params", "generation_config"], _USE_SAMPLING),
     **dict.fromkeys(["eos_token_id", "stop_token_ids", "stop"], "pass token ids as stop_tokens"),
     **dict.fromkeys(["pixel_values", "pixel_values_videos"], "only text can run here"),
+    **dict.fromkeys(["repetition_penalty", "num_beams"], "there are no penalties and no beams"),
     "pad_token_id": "outputs are not padded, and attention_mask marks a prompt's padding",
     "input_ids": "pass the tokenizer's whole output as prompts, without **",
     "assistant_model": "pass drafter=DraftModelDrafter(CachedModel(assistant))",

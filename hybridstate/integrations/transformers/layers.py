@@ -1,5 +1,6 @@
 """Stand-ins for each family's recurrent layer, and for attention."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +57,13 @@ class StandIn(nn.Module):
     def __init__(self, original: Any, layer: int) -> None:
         super().__init__()
         self.original, self.layer = original, layer
+        if not getattr(original.forward, "__module__", "").startswith("transformers"):
+            warnings.warn(
+                f"the recurrent layer {type(original).__name__} has a forward that is not "
+                "transformers' own, and the cache runs in its place; to change what the layer "
+                "computes, use a forward hook",
+                stacklevel=1,
+            )
         # The layer's forward hooks are part of the model, so they run around its stand-in.
         vars(self).update({k: v for k, v in vars(original).items() if k.startswith("_forward_")})
 

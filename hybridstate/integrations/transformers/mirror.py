@@ -37,7 +37,9 @@ def mirror(model: nn.Module) -> Any:
         elif "forward" in attributes:
             attributes["forward"] = copied(_own_forward(module))
         vars(new).update(attributes, training=False)
-    return copies[model]
+    mirrored = copies[model]
+    copies.clear()  # `copied` refers to itself, and would keep the weights until a collection.
+    return mirrored
 
 
 def _own_forward(module: nn.Module) -> Any:

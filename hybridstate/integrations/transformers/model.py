@@ -13,6 +13,7 @@ from hybridstate.errors import ConfigError, StepError
 from hybridstate.integrations.transformers.layers import ATTENTION, FAMILIES, StepContext
 from hybridstate.integrations.transformers.mirror import mirror
 from hybridstate.managers import Step
+from hybridstate.pools.staging import capturing
 from hybridstate.spec.ambient import autocast_for
 from hybridstate.spec.watch import ModelWatch
 
@@ -58,7 +59,8 @@ class CachedModel:
     def __call__(
         self, cache: Any, step: Step, tokens: torch.Tensor, keep: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        if not torch.compiler.is_compiling():
+        # Looking at the model may wait for the device. A capture comes just after an eager call.
+        if not (torch.compiler.is_compiling() or capturing(self.device)):
             self._follow_source()
             if cache.config is not self._checked_config:
                 require_same_layers(cache.config, self.cache_config)
@@ -117,11 +119,8 @@ def require_same_layers(given: CacheConfig, own: CacheConfig) -> None:
     attention = given.attention
     if attention is not None and own.attention is not None:
         attention = replace(attention, scale=own.attention.scale)  # Each layer passes its own.
-    for name, value in {
-        "mixer": given.mixer,
-        "layers": given.layers,
-        "attention": attention,
-    }.items():
+    for name in ("mixer", "layers", "attention"):
+        value = attention if name == "attention" else getattr(given, name)
         if value != getattr(own, name):
             raise ConfigError(
                 f"{name}={getattr(given, name)!r} contradicts the model, which has "

@@ -22,7 +22,7 @@ def read_prompts(prompts: Any, attention_mask: Any, model: Any) -> list[list[int
     """Each prompt's token ids, without its padding."""
     if isinstance(prompts, Mapping):
         for name in prompts:
-            if name.startswith(("pixel_values", "input_features")):
+            if str(name).startswith(("pixel_values", "input_features")):
                 raise StepError(f"the prompts come with {name}, but only text can run here")
         if attention_mask is None:
             attention_mask = batch_of(prompts, "attention_mask")
