@@ -245,9 +245,9 @@ class SpecWorker:
         decoding, chunks = self._scheduler.next_batch(stats)
         drafted = None
         if decoding:
-            draft = (
-                self.drafter.draft(tuple(decoding)) if self.drafter else [NO_GUESS] * len(decoding)
-            )
+            draft: object = [NO_GUESS] * len(decoding)
+            if self.drafter is not None:
+                draft = self.drafter.draft(tuple(decoding))
             drafted = self._read(decoding, draft)
             stats.drafted += sum(drafted.widths) - len(decoding)
         verified = self._verifier.verify(decoding, drafted, chunks)
