@@ -92,7 +92,9 @@ def _matters(name: str, value: object) -> bool:
 
 
 def watch_of(model: object) -> ModelWatch:
-    """The watch that `model` keeps, or a new one, which sees nothing unless it is a module."""
-    if isinstance(own := getattr(model, "watch", None), ModelWatch):
-        return own
+    """The watch of `model`, or of the model that it wraps. A new one sees only into a module."""
+    has_weights = isinstance(model, nn.Module) and next(model.parameters(), None) is not None
+    for holder in [model] if has_weights else [model, *getattr(model, "__dict__", {}).values()]:
+        if isinstance(watch := getattr(holder, "watch", None), ModelWatch):
+            return watch
     return ModelWatch(model if isinstance(model, nn.Module) else nn.Module())

@@ -162,9 +162,20 @@ def test_a_kept_worker_runs_the_model_as_it_now_is(change, captures, device):
     assert worker.stats.reused_tokens > 0
 
 
-def test_a_change_between_two_steps_holds_in_the_second(captures, device):
+class Wrapper:
+    def __init__(self, inner):
+        self.inner, self.vocab_size, self.cache_config = inner, inner.vocab_size, inner.cache_config
+
+    def __call__(self, *arguments):
+        return self.inner(*arguments)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_change_between_two_steps_holds_in_the_second(wrapped, captures, device):
     model = copy.deepcopy(tiny_model("qwen3_5", device))
     worker = make_worker(model, **OPTIONS)
+    if wrapped:
+        worker = SpecWorker(Wrapper(worker.model), worker.cache)
     request = worker.submit(PROMPT, 4)
     for _ in range(3):
         worker.step()
