@@ -21,6 +21,7 @@ MAX_PAGE_SIZE = 2**20
 MAX_STEP_TOKENS = 2**25
 MAX_LENGTH = 2**30
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+STATE_DTYPES = (*FLOAT_DTYPES, torch.int16, torch.int8)
 
 _DERIVED: Any = None
 
@@ -45,6 +46,7 @@ class CacheConfig:
     max_width: int = 8
     #: The dtype of activations and of the convolution's window.
     dtype: torch.dtype = torch.bfloat16
+    #: A float dtype, or `torch.int16` or `torch.int8` for integers with a scale in each row.
     state_dtype: torch.dtype = torch.float32
     rollback: Literal["ring", "snapshot"] = "ring"
     _: KW_ONLY
@@ -153,10 +155,10 @@ class CacheConfig:
             raise ConfigError("give a mixer and at least one layer, or mixer=None and layers=[]")
         if not isinstance(self.attention, Attention | None):
             raise ConfigError(f"attention must be an Attention or None, not {self.attention!r}")
-        for name in ("dtype", "state_dtype"):
-            if getattr(self, name) not in FLOAT_DTYPES:
+        for name, (*others, last) in (("dtype", FLOAT_DTYPES), ("state_dtype", STATE_DTYPES)):
+            if getattr(self, name) not in (*others, last):
                 raise ConfigError(
-                    f"{name} must be torch.bfloat16, torch.float16 or torch.float32, "
+                    f"{name} must be {', '.join(map(str, others))} or {last}, "
                     f"not {getattr(self, name)!r}"
                 )
         if self.rollback not in ("ring", "snapshot"):
@@ -168,9 +170,15 @@ class CacheConfig:
             raise ConfigError(
                 f"with {self.mixer}, a ring's rounding errors do not die out; leave low_parts on"
             )
-        if self.stochastic_rounding and self.state_dtype == torch.float32:
+        if self.stochastic_rounding and self.state_dtype not in (torch.bfloat16, torch.float16):
             raise ConfigError(
-                "stochastic_rounding is for 16-bit states; turn it off or change state_dtype"
+                "stochastic_rounding is for 16-bit states of floats; turn it off or change "
+                "state_dtype"
+            )
+        if self.rollback == "snapshot" and not self.state_dtype.is_floating_point:
+            raise ConfigError(
+                f"snapshots would round a state of {self.state_dtype} after every token, which "
+                "loses its accuracy; use rollback='ring', or a float state_dtype"
             )
 
     def _derive(self, **defaults: int) -> None:

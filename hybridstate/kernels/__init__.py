@@ -7,6 +7,7 @@ shapes and ranges, but not the order of calls: that is the managers' job.
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.compiling import warmup
 from hybridstate.kernels.functions import begin, check, commit, fold, reset
+from hybridstate.kernels.integers import decode_state, encode_state
 from hybridstate.kernels.layers import convolve, prefill, verify
 from hybridstate.kernels.rows import Rows
 
@@ -17,6 +18,8 @@ __all__ = [
     "check",
     "commit",
     "convolve",
+    "decode_state",
+    "encode_state",
     "fold",
     "prefill",
     "reset",

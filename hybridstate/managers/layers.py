@@ -78,6 +78,11 @@ class LayerOrder:
     def require_lendable(self, step: StepRecord, layer: int) -> None:
         self._buffers.index_of(layer)
         step.require_open()
+        if not (dtype := self._buffers.config.state_dtype).is_floating_point:
+            raise StepError(
+                f"other kernels cannot read a state of {dtype}, so it cannot be borrowed; use "
+                "forward, or a float state_dtype"
+            )
         if step.frame is not None or step.launch.checkpoints:
             raise StepError(
                 "a step with a frame or with checkpoints cannot be borrowed; use forward"

@@ -10,6 +10,7 @@ import torch
 from hybridstate.config import MAX_LENGTH
 from hybridstate.errors import StepError, whole_number
 from hybridstate.kernels.functions import reset, resume
+from hybridstate.kernels.integers import value_dtype
 from hybridstate.managers.books import Books
 from hybridstate.managers.keeping import SlotKeeper
 from hybridstate.managers.requests import Provenance, Status
@@ -168,10 +169,10 @@ class Lifecycle:
         self._books.room.require_length(request, state.num_tokens)
 
     def stored_dtypes(self) -> dict[str, torch.dtype]:
-        """The dtype in which this cache holds each tensor of a state."""
+        """For each tensor of a state, the float dtype of the values that this cache holds."""
         config = self._buffers.config
         names = shapes_of(config, 0, self._pages.paged)
-        return dict.fromkeys(names, config.dtype) | {"ssm": config.state_dtype}
+        return dict.fromkeys(names, config.dtype) | {"ssm": value_dtype(config.state_dtype)}
 
     @torch.no_grad()
     def require_finite(self, state: RequestState) -> None:

@@ -7,6 +7,7 @@ from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.backend import backend_of
 from hybridstate.kernels.functions import resume
+from hybridstate.kernels.integers import decode_state, encode_state, value_dtype
 from hybridstate.memory import staging_buffers
 from hybridstate.pools.staging import Staging
 from hybridstate.state import RequestState, shapes_of
@@ -26,6 +27,10 @@ class StatePool:
 
     def read(self, slots: np.ndarray, rings: np.ndarray) -> tuple[Tensor, Tensor]:
         """New `conv` and `ssm` tensors, `[layers, requests, ...]`. The requests are unchanged."""
+        conv, ssm = self._read_stored(slots, rings)
+        return conv, decode_state(ssm) if self._layers else ssm.to(value_dtype(ssm.dtype))
+
+    def _read_stored(self, slots: np.ndarray, rings: np.ndarray) -> tuple[Tensor, Tensor]:
         config, device = self.buffers.config, self.buffers.device
         shapes = shapes_of(config, 0, paged=False)
         conv, ssm = (
@@ -44,7 +49,10 @@ class StatePool:
     def write(self, slot: int, ring: int, state: RequestState) -> None:
         if self._layers:
             self.buffers["conv"][:, slot].copy_(state.conv)
-            self.buffers["ssm"][:, slot].copy_(state.ssm)
+            stored, ssm = self.buffers["ssm"][:, slot], state.ssm
+            if not stored.is_floating_point():
+                ssm = encode_state(ssm.to(stored.device), stored.dtype)
+            stored.copy_(ssm)
         resume(self.buffers, slot, ring, int(state.num_tokens))
 
     def copy(self, source: tuple[int, int], target: tuple[int, int]) -> None:
@@ -63,7 +71,7 @@ class StatePool:
     def fold_into(self, target: int, slot: int, ring: int) -> None:
         """Put a request's present state in another slot."""
         if self._layers:
-            conv, ssm = self.read(np.array([slot]), np.array([ring]))
+            conv, ssm = self._read_stored(np.array([slot]), np.array([ring]))
             self.buffers["conv"][:, target], self.buffers["ssm"][:, target] = conv[:, 0], ssm[:, 0]
 
     def _describe(self, slots: np.ndarray, rings: np.ndarray, receivers: np.ndarray | int) -> Rows:

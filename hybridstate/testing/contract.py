@@ -12,6 +12,7 @@ Tensor = torch.Tensor
 FP32_BOUND = 2e-6
 HALF_BOUND = 2e-5
 NO_LOW_PARTS_BOUND = 5e-3
+INT16_BOUND = 3e-4
 # Multiples of a yardstick's error.
 OF_ROUNDED_OUTPUT = 1.05
 OF_ROUNDING_LOOP = 1.1
@@ -48,7 +49,7 @@ def require_contract(errors: dict[str, Measured]) -> None:
 class Meter:
     """Collects a cache's errors in its states or in its outputs.
 
-    Each float32 state must meet the contract alone. Outputs and 16-bit states are judged together,
+    Each float32 state must meet the contract alone. Outputs and other states are judged together,
     since their bounds are about rounding noise, which only many numbers can measure.
     """
 
@@ -93,6 +94,8 @@ class Meter:
             bound = NO_LOW_PARTS_BOUND
         else:
             bound = HALF_BOUND if self._kind == "state" else OF_ROUNDED_OUTPUT * rounding
+        if config.state_dtype == torch.int16:
+            bound = max(bound, INT16_BOUND)
         if config.state_dtype != torch.float32:
             factor = STOCHASTIC_FACTOR if config.stochastic_rounding else 1
             bound = max(bound, OF_ROUNDING_LOOP * factor * loop)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.nn.functional as F
 
+from hybridstate.kernels import decode_state, encode_state
 from hybridstate.mixers import Mixer, MixerWeights
 
 Tensor = torch.Tensor
@@ -119,7 +120,12 @@ class Oracle:
         state = state.to(decay.dtype) * decay
         d = strength * (v - _times(state, k) if self.mixer.delta_rule else v)
         state.addcmul_(d, k.mT)
-        return state.to(self._state_dtype).to(self._precision), _times(state, q)[..., 0] + skip
+        return self._round(state), _times(state, q)[..., 0] + skip
+
+    def _round(self, state: Tensor) -> Tensor:
+        if self._state_dtype.is_floating_point:
+            return state.to(self._state_dtype).to(self._precision)
+        return decode_state(encode_state(state, self._state_dtype)).to(self._precision)
 
 
 def _times(state: Tensor, vector: Tensor) -> Tensor:

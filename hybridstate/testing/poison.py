@@ -11,6 +11,11 @@ WORKSPACE = ("convolved", "prompt_matrices", "prompt_scalars")
 RINGS = ("conv_ring", "ring_d", "ring_k", "ring_g", "snapshots")
 
 
+def poison_for(dtype: torch.dtype, value: float = torch.nan) -> float:
+    """What to fill a tensor with. Integers with every bit set are a state of NaN."""
+    return value if dtype.is_floating_point else -1
+
+
 def poison(cache: RecurrentCacheManager, value: float = torch.nan) -> None:
     """Put `value` in free slots and rings, in dead ring entries, and in the workspace."""
     buffers, config, books = cache.buffers, cache.config, Books.of(cache.buffers)
@@ -56,4 +61,7 @@ def poison_rings(buffers: Buffers, unused: Tensor, idle: Tensor, value: float) -
 def _fill(buffers: Buffers, name: str, dead: Tensor, value: float) -> None:
     if name in buffers:
         buffer = buffers[name]
-        buffer.masked_fill_(dead.view(*dead.shape, *[1] * (buffer.ndim - dead.ndim)), value)
+        buffer.masked_fill_(
+            dead.view(*dead.shape, *[1] * (buffer.ndim - dead.ndim)),
+            poison_for(buffer.dtype, value),
+        )

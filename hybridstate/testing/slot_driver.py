@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hybridstate.kernels import decode_state
 from hybridstate.managers import Extend, SlotCacheManager, SlotStep, Verify
 from hybridstate.managers.rows import RequestRow
 from hybridstate.mixers import MixerWeights
@@ -237,7 +238,7 @@ class SlotDriver:
         )
         for layer, reference, (conv, ssm) in layers:
             where = f"{what} after {kept.moment.length} tokens in layer {layer}"
-            reference.judge(where, conv.cpu(), ssm.cpu(), self._meters["state"])
+            reference.judge(where, conv.cpu(), decode_state(ssm.cpu()), self._meters["state"])
 
     def finish(self) -> None:
         """Check every request and checkpoint, and hold all that was seen to the contract."""

@@ -3,6 +3,7 @@
 import torch
 
 from hybridstate.managers import SlotCacheManager
+from hybridstate.testing.poison import poison_for
 
 Tensor = torch.Tensor
 #: Slots for each ring and group: the request's own, and some for checkpoints and prefixes.
@@ -26,7 +27,7 @@ class SlotPools:
 
         def memories(dtype: torch.dtype, *shape: int) -> list[Tensor]:
             distinct = [
-                torch.full((count, *shape), torch.nan, dtype=dtype, device=cache.device)
+                torch.full((count, *shape), poison_for(dtype), dtype=dtype, device=cache.device)
                 for _ in range(-(-layers // self.num_groups))
             ]
             return [distinct[index // self.num_groups] for index in range(layers)]
@@ -62,4 +63,4 @@ class SlotPools:
 
     def poison(self) -> None:
         for pool in (*self.conv, *self.ssm):
-            pool[self.free] = torch.nan
+            pool[self.free] = poison_for(pool.dtype)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from hybridstate.errors import ConfigError
+from hybridstate.kernels import decode_state
 from hybridstate.managers import Extend, SlotCacheManager, Verify
 from hybridstate.managers.rows import RequestRow
 from hybridstate.testing.scenarios import TREE, refused
@@ -78,7 +79,8 @@ def checkpoints_hold_exactly_their_tokens(make: MakeCache) -> None:
     unreached = driver.pools.read(trial.marks["d"][1])
     driver.promote(trial, [0, 0, 3, 1], nodes={"c": 2})
     assert [kept.moment.length for kept in driver.kept] == [36, 4, 5]
-    assert all(ssm.isnan().all() for _, ssm in unreached), "rejected tokens made a checkpoint"
+    is_untouched = all(decode_state(ssm).isnan().all() for _, ssm in unreached)
+    assert is_untouched, "rejected tokens made a checkpoint"
     driver.finish()
 
 

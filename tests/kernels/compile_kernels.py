@@ -41,6 +41,7 @@ def make_config(options):
         max_requests=1,
         max_width=options.width,
         dtype=getattr(torch, options.dtype),
+        state_dtype=getattr(torch, options.state_dtype),
         max_step_tokens=64,
         num_pages=16,
         attention=Attention([1], 1, size),
@@ -80,7 +81,7 @@ def compile_all(target, config, every_form=False):
         mock.patch("hybridstate.kernels.buffers._choose_backend", return_value="triton"),
         mock.patch("hybridstate.kernels.hardware.describe", return_value=Hardware(capability, 132)),
     ):
-        for rollback in ("ring", "snapshot"):
+        for rollback in ("ring", "snapshot") if config.state_dtype.is_floating_point else ("ring",):
             HybridCacheManager(replace(config, rollback=rollback), "cpu").warmup(heads=8)
         on_slots, pools = SlotCacheManager(config, "cpu"), Buffers(config, "cpu")
         on_slots.bind(pools["conv"], pools["ssm"])
@@ -95,6 +96,7 @@ if __name__ == "__main__":
     parser.add_argument("size", type=int, help="of a key head and a value head")
     parser.add_argument("dtype", nargs="?", default="bfloat16")
     parser.add_argument("width", nargs="?", type=int, default=8)
+    parser.add_argument("--state-dtype", default="float32")
     parser.add_argument("--history", type=int)
     parser.add_argument("--every-form", action="store_true", help="not only each kernel's first")
     options = parser.parse_args()

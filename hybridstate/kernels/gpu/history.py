@@ -18,6 +18,7 @@ from hybridstate.kernels.gpu.arithmetic import (
     widen,
     wrapped,
 )
+from hybridstate.kernels.gpu.integers import CODE_COLUMNS, as_floats, encode, gather_scales
 from hybridstate.kernels.gpu.launch import Pool
 from hybridstate.kernels.gpu.mixer import load_keys
 from hybridstate.kernels.gpu.overlap import prefetch
@@ -45,7 +46,9 @@ class Foldable(NamedTuple):
 def head_state(
     states: View, layer: tl.tensor, slot: tl.tensor, head: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    return block(states, layer, slot, C.state_dtype, C.aligned) + head * (C.V * C.K)
+    state = block(states, layer, slot, C.state_dtype, C.aligned) + head * (C.V * C.K)
+    # A view shows a factor of 8 in its strides, which is not yet 16 bytes of int8.
+    return tl.multiple_of(state, 16) if C.aligned and C.state_dtype.is_int8() else state
 
 
 @triton.jit
@@ -67,6 +70,30 @@ def _tile(
 def load_tile(state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     at, inside = _tile(state, lane, TILE, tl.arange(0, C.BK), C)
     return tl.load(at, inside, 0.0)
+
+
+@triton.jit
+def load_scales(
+    state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """The scales of a tile's rows, as a column. Only integers have any."""
+    if C.scaled:
+        at, inside = _tile(state, lane, TILE, tl.arange(0, CODE_COLUMNS), C)
+        return gather_scales(tl.load(at, inside, 0))
+    else:
+        return 1.0
+
+
+@triton.jit
+def values_of(tile: tl.tensor, scales: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return as_floats(tile) * scales if C.scaled else widen(tile)
+
+
+@triton.jit
+def load_floats(
+    state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    return values_of(load_tile(state, lane, TILE, C), load_scales(state, lane, TILE, C), C)
 
 
 @triton.jit
@@ -112,7 +139,23 @@ def round_tile(
         power = (tile.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         step = tl.maximum(power * 2.0**-C.fraction_bits, C.least_step)
         tile = tl.floor(tile / step + (noise >> 20).to(tl.float32) / 4096) * step
-    return narrow(tile, C.state_dtype)
+    return encode(tile, C)[0] if C.scaled else narrow(tile, C.state_dtype)
+
+
+@triton.jit
+def round_with_scales(
+    tile: tl.tensor,
+    layer: tl.tensor,
+    head: tl.tensor,
+    lane: tl.tensor,
+    position: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """`round_tile`, for a kernel that goes on from the result and so needs its scales too."""
+    if C.scaled:
+        return encode(tile, C)
+    else:
+        return round_tile(tile, layer, head, lane, position, C), 1.0
 
 
 @triton.jit
@@ -249,3 +292,16 @@ def fold_tile(tile: tl.tensor, d: tl.tensor, tokens: Foldable, C: tl.constexpr) 
     """The float32 tile after these tokens. The old one is added last: tensor cores truncate."""
     update = dot(split(widen(d) * tokens.to_end, C.fine_parts), tokens.keys)
     return tl.fma(widen(tile), tokens.total, update)
+
+
+@triton.jit
+def fold_stored(
+    state: tl.tensor, lane: tl.tensor, d: tl.tensor, tokens: Foldable, C: tl.constexpr
+) -> tl.tensor:
+    """`fold_tile` for a tile in memory. The scales of integers join the decay."""
+    tile = load_tile(state, lane, d.shape[0], C)
+    if C.scaled:
+        total = tokens.total * load_scales(state, lane, d.shape[0], C)
+        return fold_tile(as_floats(tile), d, Foldable(tokens.keys, tokens.to_end, total), C)
+    else:
+        return fold_tile(tile, d, tokens, C)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from hybridstate.errors import ConfigError
-from hybridstate.kernels import hardware, rounding
+from hybridstate.kernels import hardware, integers, rounding
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu import internals
 from hybridstate.kernels.gpu.views import NOTHING, View, aligned, view
@@ -22,7 +22,13 @@ from hybridstate.memory import (
     solve_parts,
 )
 
-DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+DTYPES = {
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float32: tl.float32,
+    torch.int16: tl.int16,
+    torch.int8: tl.int8,
+}
 REMEMBERED_LAUNCHES = 4096
 
 
@@ -65,6 +71,8 @@ class Shape:
     parts: int
     mix_parts: int
     fine_parts: int
+    scaled: bool  # the state is integers, with a scale for each row
+    reach: float
     stochastic: bool
     fraction_bits: int
     least_step: float
@@ -169,6 +177,8 @@ def _shape(buffers: Buffers) -> Shape:
         parts=parts,
         mix_parts=max(2, parts),
         fine_parts=solve_parts(config),
+        scaled=not config.state_dtype.is_floating_point,
+        reach=integers.reach(8 * config.state_dtype.itemsize),
         stochastic=config.stochastic_rounding,
         fraction_bits=fraction_bits,
         least_step=least_step,

@@ -25,10 +25,10 @@ from hybridstate.kernels.gpu.history import (
     fold_tile,
     head_ring,
     head_state,
+    load_floats,
     load_folded,
     load_history,
     load_history_d,
-    load_tile,
     round_tile,
     store_folded,
     store_tile,
@@ -187,7 +187,7 @@ def _scan_chunks(
         lanes, inside = tile_lanes(lane, T.tile, C)
         line, column = tl.arange(0, C.chunk)[:, None], tl.arange(0, C.chunk)[None, :]
         stored = head_state(pool.ssm, layer, row.slot, head, C)
-        state = widen(load_tile(stored, lane, T.tile, C))
+        state = load_floats(stored, lane, T.tile, C)
         if not C.snapshots:
             ring = head_ring(pool, layer, row.ring, head, C)
             folded = load_folded(ring, lane)

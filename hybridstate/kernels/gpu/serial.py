@@ -17,12 +17,13 @@ from hybridstate.kernels.gpu.history import (
     head_ring,
     head_state,
     k_entries,
+    load_floats,
     load_folded,
-    load_tile,
-    round_tile,
+    round_with_scales,
     store_folded,
     store_tile,
     tile_lanes,
+    values_of,
 )
 from hybridstate.kernels.gpu.launch import Pool, kernel, launch_often, prepared
 from hybridstate.kernels.gpu.mixer import (
@@ -143,16 +144,16 @@ def _verify_serially(
     if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
         stored = head_state(pool.ssm, layer, row.slot, head, C)
         ring = head_ring(pool, layer, row.ring, head, C)
-        before, folded = widen(load_tile(stored, lane, TILE, C)), load_folded(ring, lane)
+        before, folded = load_floats(stored, lane, TILE, C), load_folded(ring, lane)
         for index in range(tl.minimum(row.position - folded, C.history)):
             at, exists = _entry_at(ring, folded + index, lane, C)
             d, k = tl.load(at.d, exists.d, 0.0), tl.load(at.k, exists.k, 0.0)
             before = _replay(before, d, k, tl.load(at.g, exists.g, 0.0))
         if row.position - folded + row.width > C.history:
-            rounded = round_tile(before, layer, head, lane, row.position, C)
+            rounded, scales = round_with_scales(before, layer, head, lane, row.position, C)
             store_tile(stored, lane, rounded, C)
             store_folded(ring, lane, lane + TILE, row.position, C)
-            before = widen(rounded)
+            before = values_of(rounded, scales, C)
 
         state = before
         for node in range(row.width):

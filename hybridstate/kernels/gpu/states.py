@@ -9,7 +9,7 @@ from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu.arithmetic import count_bits, top_bit
 from hybridstate.kernels.gpu.convolution import ring_inputs, window_inputs
 from hybridstate.kernels.gpu.history import (
-    fold_tile,
+    fold_stored,
     head_ring,
     head_state,
     load_folded,
@@ -95,18 +95,21 @@ def write_state(
     else:
         ring = head_ring(pool, layer, row.ring, head, C)
         folded = load_folded(ring, 0)
-        keys, g = load_history(ring, folded, position - folded, C)
-        history = to_fold(keys, g, C)
-        # A long ring of large keys leaves little shared memory for the state's tiles.
-        IS_BULKY: tl.constexpr = C.BH * C.BK > 8192
-        ROWS: tl.constexpr = 16 if IS_BULKY and not C.roomy else TILE
-        for lane in tl.range(0, C.V, ROWS, num_stages=3 if C.roomy and not IS_BULKY else 1):
-            if ROWS < TILE:  # keys that are loaded for each tile need not stay there
-                keys, g = load_history(ring, folded, position - folded, C)
-                history = to_fold(keys, g, C)
-            d = load_history_d(ring, folded, position - folded, lane, ROWS, C)
-            tile = fold_tile(load_tile(stored, lane, ROWS, C), d, history, C)
-            store_tile(target, lane, round_tile(tile, layer, head, lane, position, C), C)
+        if C.scaled and position == folded:  # Encoding it again could choose other scales.
+            copy_state(stored, target, C)
+        else:
+            keys, g = load_history(ring, folded, position - folded, C)
+            history = to_fold(keys, g, C)
+            # A long ring of large keys leaves little shared memory for the state's tiles.
+            IS_BULKY: tl.constexpr = C.BH * C.BK > 8192
+            ROWS: tl.constexpr = 16 if IS_BULKY and not C.roomy else TILE
+            for lane in tl.range(0, C.V, ROWS, num_stages=3 if C.roomy and not IS_BULKY else 1):
+                if ROWS < TILE:  # keys that are loaded for each tile need not stay there
+                    keys, g = load_history(ring, folded, position - folded, C)
+                    history = to_fold(keys, g, C)
+                d = load_history_d(ring, folded, position - folded, lane, ROWS, C)
+                tile = fold_stored(stored, lane, d, history, C)
+                store_tile(target, lane, round_tile(tile, layer, head, lane, position, C), C)
 
 
 @kernel

@@ -34,7 +34,7 @@ from hybridstate.kernels.gpu.history import (
     Foldable,
     RingPointers,
     d_entries,
-    fold_tile,
+    fold_stored,
     g_entries,
     head_ring,
     head_state,
@@ -42,14 +42,16 @@ from hybridstate.kernels.gpu.history import (
     load_folded,
     load_history,
     load_history_d,
+    load_scales,
     load_tile,
     prefetch_history_d,
-    round_tile,
+    round_with_scales,
     store_folded,
     store_in_pieces,
     tile_lanes,
     to_fold,
 )
+from hybridstate.kernels.gpu.integers import scaled_dot
 from hybridstate.kernels.gpu.launch import Pool, kernel, launch_often, prepared
 from hybridstate.kernels.gpu.mixer import (
     InputViews,
@@ -184,6 +186,17 @@ def _solve_window(
 
 
 @triton.jit
+def _read_tile(
+    stored: tl.tensor, scales: tl.tensor, window: WindowFactors, C: tl.constexpr
+) -> tl.tensor:
+    """The stored state's share of `z`."""
+    if C.scaled:
+        return scaled_dot(stored, scales, window.x) * window.from_state
+    else:
+        return dot(split(stored, C.parts), window.x) * window.from_state
+
+
+@triton.jit
 def _absorb_roundings(result: tl.tensor, window: WindowFactors, C: tl.constexpr) -> tl.tensor:
     """Let later tokens see each `d` as the ring rounds it, or errors add up along one key."""
     column, solution = tl.arange(0, 2 * C.BT)[None, :], high_part(window.solution)
@@ -265,16 +278,16 @@ def _verify(
         if full:
             for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.stages):
                 d = load_history_d(ring, folded, length, lane, T.tile, C)
-                tile = fold_tile(load_tile(state, lane, T.tile, C), d, history, C)
-                stored = round_tile(tile, layer, head, lane, row.position, C)
+                tile = fold_stored(state, lane, d, history, C)
+                stored, scales = round_with_scales(tile, layer, head, lane, row.position, C)
                 store_in_pieces(state, lane, stored, C)
-                z = dot(split(stored, C.parts), window.x) * window.from_state
+                z = _read_tile(stored, scales, window, C)
                 _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)
             store_folded(ring, first_lane, end_lane, row.position, C)
         else:
             for lane in tl.range(first_lane, end_lane, T.tile, num_stages=T.stages):
                 stored = load_tile(state, lane, T.tile, C)
-                z = dot(split(stored, C.parts), window.x) * window.from_state
+                z = _read_tile(stored, load_scales(state, lane, T.tile, C), window, C)
                 d = load_history_d(ring, folded, length, lane, T.tile, C)
                 z += dot(split(d, C.fine_parts), window.from_history)
                 _apply_window(z, window, row, ring, inputs.v, out, head, lane, C, ALIGNED)

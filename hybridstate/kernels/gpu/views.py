@@ -48,8 +48,9 @@ def aligned(*tensors: torch.Tensor) -> bool:
         *strides, last = tensor.stride()
         if last != 1 or tensor.data_ptr() % 16:
             return False
+        unit = 16 if tensor.dtype is torch.int8 else 8
         for size, stride in zip(tensor.shape, strides, strict=False):
-            if stride % 8 and size > 1:
+            if stride % unit and size > 1:
                 return False
     return True
 

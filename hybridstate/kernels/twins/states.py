@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from hybridstate.kernels import rounding
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
+from hybridstate.kernels.integers import decode_state, encode_state
 from hybridstate.kernels.rows import Rows
 from hybridstate.kernels.twins.convolution import load_inputs, store_inputs
 from hybridstate.kernels.twins.precision import in_full_precision
@@ -44,7 +45,7 @@ def round_state(buffers: Buffers, layer: int, state: Tensor, position: int) -> T
     """`state` in the dtype that is stored. `position` seeds stochastic rounding."""
     dtype = buffers.config.state_dtype
     if not buffers.config.stochastic_rounding:
-        return state.to(dtype)
+        return encode_state(state, dtype)
     element = torch.arange(state.numel(), device=state.device).view(state.shape)
     seed = position * rounding.POSITION_FACTOR + layer * rounding.LAYER_FACTOR
     noise = (element + seed) & 0xFFFFFFFF
@@ -83,13 +84,15 @@ def extend_rings(buffers: Buffers, layer: int, row: HostRow, tokens: tuple[Tenso
 
 def state_at(buffers: Buffers, layer: int, row: HostRow, position: int) -> Tensor:
     """A new float32 state: the stored one with its ring folded in as far as `position`."""
-    stored, change = buffers["ssm"][layer, row.slot], _unfolded(buffers, layer, row, position)
+    stored = decode_state(buffers["ssm"][layer, row.slot])
+    change = _unfolded(buffers, layer, row, position)
     return stored.to(torch.float32, copy=True) if change is None else change.apply(stored)
 
 
 def read_state(buffers: Buffers, layer: int, row: HostRow, x: Tensor) -> Tensor:
     """`S x` where the row starts, for `x` of `[HV, n, K]`, without making that state."""
-    stored, change = buffers["ssm"][layer, row.slot], _unfolded(buffers, layer, row, row.position)
+    stored = decode_state(buffers["ssm"][layer, row.slot])
+    change = _unfolded(buffers, layer, row, row.position)
     state = stored.to(torch.float32, copy=stored.data_ptr() % ALIGNMENT != 0)
     if change is None:
         return x @ state.mT
