@@ -29,6 +29,8 @@ CONFIGS = {
     "gdn128-bf16": sized(GDN),
     "gdn128-fp16": sized(GDN, dtype=FP16),
     "gdn128-bf16-state": sized(GDN, state_dtype=BF16),
+    "gdn128-int16": sized(GDN, state_dtype=torch.int16),
+    "gdn128-int8": sized(GDN, state_dtype=torch.int8),
     "gdn128-no-low-parts": sized(GDN, low_parts=False),
     "mamba128-fp32": sized(MAMBA, dtype=FP32),
     "mamba128-bf16": sized(MAMBA),
@@ -36,7 +38,7 @@ CONFIGS = {
     "kda128-bf16": sized(KDA),
 }
 WORKLOADS = ("typical", "repeated_keys", "slow_decay", "extreme_gates")
-LONG_RUNS = ("gdn128-bf16", "gdn128-fp32", "mamba128-bf16", "kda128-bf16")
+LONG_RUNS = ("gdn128-bf16", "gdn128-fp32", "gdn128-int16", "mamba128-bf16", "kda128-bf16")
 
 
 def measure(name: str, workload: str, size: int) -> dict[str, object]:

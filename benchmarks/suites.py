@@ -70,21 +70,41 @@ def _peers(case: Case, kinds: dict[str, Any]) -> dict[str, Measure]:
     return {name: partial(measure_steps, case, kind) for name, kind in kinds.items()}
 
 
-def race() -> Iterator[Cell]:
+def _race_cases(dtype: torch.dtype) -> Iterator[tuple[Case, dict[str, Measure]]]:
+    """Each case with a state of this dtype, and the peers that can run it."""
     shapes = [(QWEN, 1), (QWEN, 8), (QWEN, 64), (QWEN, 256), (QWEN_RANK, 32)]
-    dtypes = torch.float32, torch.bfloat16
-    for dtype, width, (mixer, batch) in itertools.product(dtypes, (4, 8), shapes):
+    kinds: dict[str, Any] = {
+        "sglang-snapshot": sglang.Snapshot,
+        "sglang-refold": sglang.Refold,
+        "sglang-ring": sglang.Ring,
+    }
+    if dtype == torch.bfloat16:
+        kinds["flashinfer"] = flashinfer.Ring
+    for width, (mixer, batch) in itertools.product((4, 8), shapes):
         case = Case(mixer, batch, width, dtype, layers=24 if batch <= 64 else 6)
-        kinds: dict[str, Any] = {
-            "sglang-snapshot": sglang.Snapshot,
-            "sglang-refold": sglang.Refold,
-            "sglang-ring": sglang.Ring,
-        }
-        ratio = {4: 1.55, 8: 2.3}[width]
-        if dtype == torch.bfloat16:
-            kinds["flashinfer"], ratio = flashinfer.Ring, 1.25
-        target = Target("ours", tuple(kinds), ratio if batch >= 32 else 1.4)
-        yield _step_cell(case, _peers(case, kinds), [target])
+        yield case, _peers(case, kinds)
+
+
+def race() -> Iterator[Cell]:
+    for dtype in (torch.float32, torch.bfloat16):
+        for case, peers in _race_cases(dtype):
+            ratio = 1.25 if dtype == torch.bfloat16 else {4: 1.55, 8: 2.3}[case.width]
+            target = Target("ours", tuple(peers), ratio if case.batch >= 32 else 1.4)
+            yield _step_cell(case, peers, [target])
+
+
+def integers() -> Iterator[Cell]:
+    """Integer states beside the peers with twice the bytes, and beside our own 16-bit floats."""
+    for dtype, theirs, floats, least_batch, ratio in (
+        (torch.int16, torch.float32, torch.float16, 1, 2.2),
+        (torch.int8, torch.bfloat16, torch.bfloat16, 64, 1.4),
+    ):
+        for case, peers in _race_cases(theirs):
+            if case.batch >= least_batch:
+                name = f"ours-{DTYPE_NAMES[floats]}"
+                others = {name: partial(measure_steps, replace(case, state_dtype=floats)), **peers}
+                targets = [Target("ours", tuple(peers), ratio), Target("ours", (name,), 1.0)]
+                yield _step_cell(replace(case, state_dtype=dtype), others, targets)
 
 
 def decode() -> Iterator[Cell]:
@@ -183,6 +203,7 @@ def offload() -> Iterator[Cell]:
 
 SUITES: dict[str, Callable[[], Iterator[Cell]]] = {
     "race": race,
+    "integers": integers,
     "decode": decode,
     "trees": trees,
     "prompts": prompt_cells,

@@ -7,12 +7,19 @@ from typing import Literal
 import torch
 
 from hybridstate import MixerWeights
+from hybridstate.kernels.integers import value_dtype
 from hybridstate.mixers import Mixer
 from hybridstate.testing import Oracle
 
 Tensor = torch.Tensor
 COLD_BYTES = 200e6  # four times an H100's L2: a real model's weights evict the state every step
-DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+DTYPE_NAMES = {
+    torch.float32: "fp32",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.int16: "int16",
+    torch.int8: "int8",
+}
 
 
 @dataclass(frozen=True)
@@ -91,7 +98,7 @@ class Workload:
         batch, width, device = case.batch, case.width, case.device
         self.inputs = inputs = Inputs(case.mixer, batch * width, case.dtype, device)
         self.weights, self.num_slots = inputs.weights, case.turns * batch
-        self.conv, self.ssm = inputs.states(self.num_slots, case.state_dtype)
+        self.conv, self.ssm = inputs.states(self.num_slots, value_dtype(case.state_dtype))
         self.x, self.a = self.per_layer(inputs.x), self.per_layer(inputs.a)
         self.b = [None] * self.layers if inputs.b is None else self.per_layer(inputs.b)
 

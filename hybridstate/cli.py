@@ -10,7 +10,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from fractions import Fraction
 from importlib import import_module
@@ -53,11 +53,15 @@ def _whole(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
-def _dtype(text: str) -> torch.dtype:
-    dtype = DTYPE_NAMES.get(text.lower().removeprefix("torch."))
+def _dtype(text: str, names: Mapping[str, torch.dtype] = DTYPE_NAMES) -> torch.dtype:
+    dtype = names.get(text.lower().removeprefix("torch."))
     if dtype is None:
-        raise argparse.ArgumentTypeError(f"must be one of {', '.join(DTYPE_NAMES)}, not {text!r}")
+        raise argparse.ArgumentTypeError(f"must be one of {', '.join(names)}, not {text!r}")
     return dtype
+
+
+def _state_dtype(text: str) -> torch.dtype:
+    return _dtype(text, DTYPE_NAMES | {"int16": torch.int16, "int8": torch.int8})
 
 
 def _byte_count(text: str) -> int:
@@ -95,7 +99,8 @@ def _add_plan(commands: "argparse._SubParsersAction[_Parser]") -> None:
     add("model", metavar="MODEL", help="a config.json, or the folder that holds it")
     add("--width", type=_whole(1, MAX_WIDTH), metavar="N", help="most tokens verified at once (8)")
     add("--dtype", type=_dtype, metavar="D", help="of activations (the model's, or bf16)")
-    add("--state-dtype", type=_dtype, metavar="D", help="of the state (the model's, or fp32)")
+    state = "of the state, which may also be int16 or int8 (the model's, or fp32)"
+    add("--state-dtype", type=_state_dtype, metavar="D", help=state)
     size = parser.add_mutually_exclusive_group().add_argument
     size("--budget", type=_byte_count, metavar="SIZE", help="memory on each rank, such as 20GiB")
     size("--requests", type=_whole(1, MAX_REQUESTS), metavar="N", help="requests at once (64)")
@@ -120,12 +125,16 @@ def _run_plan(arguments: argparse.Namespace) -> None:
         print(_plan_as_text(shards, requests, arguments.budget))
 
 
+def _rollbacks(config: CacheConfig) -> tuple[_Rollback, ...]:
+    return _ROLLBACKS if config.state_dtype.is_floating_point else ("ring",)
+
+
 def _requests_by_rollback(shards: Sequence[CacheConfig], budget: int | None) -> dict[str, int]:
     """For each rollback, the requests to plan for. Every rank holds every request."""
     if budget is None:
-        return dict.fromkeys(_ROLLBACKS, shards[0].max_requests)
+        return dict.fromkeys(_rollbacks(shards[0]), shards[0].max_requests)
     requests: dict[str, int] = {}
-    for rollback in _ROLLBACKS:
+    for rollback in _rollbacks(shards[0]):
         configs = {replace(shard, rollback=rollback, max_requests=1) for shard in shards}
         least = max(config.memory().total_bytes for config in configs)
         if least <= budget:
@@ -174,7 +183,7 @@ def _plan_as_json(
         "budget_bytes": budget,
         "requests": requests,
         "ranks": [
-            {"rank": rank, "mixer": mixer(shard)} | {r: plan(shard, r) for r in _ROLLBACKS}
+            {"rank": rank, "mixer": mixer(shard)} | {r: plan(shard, r) for r in _rollbacks(shard)}
             for rank, shard in enumerate(shards)
         ],
     }
@@ -195,7 +204,7 @@ def _plan_as_text(
         shard, title = shards[ranks[0]], str(mixer or "No mixer: only the steps take memory")
         if len(shards) > 1:
             title = f"rank {', '.join(map(str, ranks))} of {len(shards)}: {title}"
-        plans = [_sized(shard, rollback, requests).memory() for rollback in _ROLLBACKS]
+        plans = [_sized(shard, rollback, requests).memory() for rollback in _rollbacks(shard)]
         count = "requests" if budget is None else f"requests that fit in {budget / 2**30:.4g} GiB"
         columns = [
             (rollback, f"{plan.bytes_per_request:,}", f"{number:,}")
@@ -203,7 +212,7 @@ def _plan_as_text(
             for plan, (rollback, number) in zip(plans, requests.items(), strict=True)
         ]
         labels = "", "bytes per request", count, "total bytes", "host bytes"
-        table = map("{:<32}{:>20}{:>20}".format, labels, *columns)
+        table = map(("{:<32}" + "{:>20}" * len(columns)).format, labels, *columns)
         blocks += [title, str(plans[0]), "\n".join(table)]
     if budget is None:
         blocks.append("Add --budget 20GiB to see how many requests fit.")

@@ -25,7 +25,7 @@ class RequestState:
 
     #: The convolution's last inputs, oldest first: `[layers, conv_dim, conv_width - 1]`.
     conv: torch.Tensor
-    #: `[layers, value_heads, value_dim, key_dim]`.
+    #: `[layers, value_heads, value_dim, key_dim]`. A cache of integers gives float32.
     ssm: torch.Tensor
     num_tokens: int
     _: KW_ONLY
@@ -120,7 +120,8 @@ def require_fit(state: object, config: CacheConfig, paged: bool) -> None:
     for name, shape in shapes_of(config, num_tokens, paged).items():
         tensor = getattr(state, name)
         if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
-            cure = "" if name in ("conv", "ssm") else "; read the state from a HybridCacheManager"
+            cures = {"conv": "", "ssm": "; kernels.decode_state gives one for a slot of integers"}
+            cure = cures.get(name, "; read the state from a HybridCacheManager")
             raise StepError(f"state.{name} must be a floating-point tensor{cure}")
         if tensor.shape != shape:
             raise StepError(

@@ -28,6 +28,11 @@ def reach(bits: int) -> float:
     return 2.0 ** (bits - 1) - 2
 
 
+def value_dtype(state_dtype: torch.dtype) -> torch.dtype:
+    """The float dtype that holds a stored state's values exactly."""
+    return state_dtype if state_dtype.is_floating_point else torch.float32
+
+
 def decode_state(stored: Tensor) -> Tensor:
     """The values of an `ssm` buffer, or of any whole rows of one.
 

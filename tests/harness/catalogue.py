@@ -47,6 +47,8 @@ UNUSUAL = {
     "mamba-80x256": sized(Mamba2(4, 80, 256, 2), max_width=4, state_dtype=BF16, low_parts=False),
     "mamba-limits": sized(Mamba2(2, 16, 16, 2, 4, (0.2, 0.5)), history=8, dtype=FP32),
     "mamba-stochastic": sized(MAMBA, max_width=4, state_dtype=BF16, stochastic_rounding=True),
+    "mamba-int8": sized(Mamba2(2, 24, 40), max_width=4, dtype=FP16, state_dtype=torch.int8),
+    "kda-int16": sized(KimiDelta(2, 16, 40), max_width=4, state_dtype=torch.int16),
     "kda-bounded": sized(KimiDelta(2, 48, 48, 4, -5.0), max_width=12, history=19, dtype=FP32),
     "kda-short": sized(KimiDelta(2, 32, 40), max_width=4, state_dtype=FP16),
     "kda-256x24": sized(KimiDelta(1, 256, 24, 5), max_width=20, dtype=FP16, low_parts=False),
@@ -86,6 +88,7 @@ KINDS = ("hybrid", "recurrent-only", "attention-only")
 #: The interpreter runs heads one after another, so only the unusual configs keep several there.
 ONE_HEAD = {GDN: GatedDelta(1, 1, 32, 16), MAMBA: Mamba2(1, 16, 32), KDA: KimiDelta(1, 16, 16)}
 RINGS = ("gdn", "mamba", "kda")
+INTEGERS = ("kda-int16", "mamba-int8", "gdn128-int16", "gdn128-int8")
 SNAPSHOTS = tuple(f"{name}-snapshot" for name in RINGS)
 
 
