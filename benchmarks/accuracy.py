@@ -21,6 +21,7 @@ from hybridstate import CacheConfig, GatedDelta, KimiDelta, Mamba2, RecurrentCac
 from hybridstate.testing import workloads
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+INT16, INT8 = torch.int16, torch.int8
 GDN, MAMBA, KDA = GatedDelta(1, 2, 128, 128), Mamba2(2, 64, 128), KimiDelta(2, 128, 128)
 sized = partial(CacheConfig, layers=[1, 3], max_requests=8, max_step_tokens=512)
 
@@ -29,8 +30,8 @@ CONFIGS = {
     "gdn128-bf16": sized(GDN),
     "gdn128-fp16": sized(GDN, dtype=FP16),
     "gdn128-bf16-state": sized(GDN, state_dtype=BF16),
-    "gdn128-int16": sized(GDN, state_dtype=torch.int16),
-    "gdn128-int8": sized(GDN, state_dtype=torch.int8),
+    "gdn128-int16": sized(GDN, state_dtype=INT16),
+    "gdn128-int8": sized(GDN, state_dtype=INT8),
     "gdn128-no-low-parts": sized(GDN, low_parts=False),
     "mamba128-fp32": sized(MAMBA, dtype=FP32),
     "mamba128-bf16": sized(MAMBA),

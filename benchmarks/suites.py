@@ -104,7 +104,10 @@ def integers() -> Iterator[Cell]:
                 name = f"ours-{DTYPE_NAMES[floats]}"
                 others = {name: partial(measure_steps, replace(case, state_dtype=floats)), **peers}
                 targets = [Target("ours", tuple(peers), ratio), Target("ours", (name,), 1.0)]
-                yield _step_cell(replace(case, state_dtype=dtype), others, targets)
+                ours = replace(case, state_dtype=dtype)
+                if dtype == torch.int8:  # A shorter ring has fewer bytes, but rounds more often.
+                    others["ours-history16"] = partial(measure_steps, ours, history=16)
+                yield _step_cell(ours, others, targets)
 
 
 def decode() -> Iterator[Cell]:

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from benchmarks import accuracy
-from benchmarks.accuracy import BF16, FP16, FP32, sized
+from benchmarks.accuracy import BF16, FP16, FP32, INT8, INT16, sized
 from hybridstate import (
     Attention,
     CacheConfig,
@@ -47,8 +47,8 @@ UNUSUAL = {
     "mamba-80x256": sized(Mamba2(4, 80, 256, 2), max_width=4, state_dtype=BF16, low_parts=False),
     "mamba-limits": sized(Mamba2(2, 16, 16, 2, 4, (0.2, 0.5)), history=8, dtype=FP32),
     "mamba-stochastic": sized(MAMBA, max_width=4, state_dtype=BF16, stochastic_rounding=True),
-    "mamba-int8": sized(Mamba2(2, 24, 40), max_width=4, dtype=FP16, state_dtype=torch.int8),
-    "kda-int16": sized(KimiDelta(2, 16, 40), max_width=4, state_dtype=torch.int16),
+    "mamba-int8": sized(Mamba2(2, 24, 40), max_width=4, history=8, dtype=FP16, state_dtype=INT8),
+    "kda-int16": sized(KimiDelta(2, 16, 40), max_width=4, history=8, state_dtype=INT16),
     "kda-bounded": sized(KimiDelta(2, 48, 48, 4, -5.0), max_width=12, history=19, dtype=FP32),
     "kda-short": sized(KimiDelta(2, 32, 40), max_width=4, state_dtype=FP16),
     "kda-256x24": sized(KimiDelta(1, 256, 24, 5), max_width=20, dtype=FP16, low_parts=False),

@@ -135,10 +135,10 @@ def test_the_kernels_read_and_round_as_the_format_says(case):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes on NaN
 @cases(*INTEGERS, interpret=SMALL[:1])
 def test_a_value_that_is_not_finite_stays_visible_through_a_fold(case):
-    cache = case(layers=[3], history=case.config.max_width)
+    cache = case(layers=[3])
     driver, width = Driver(cache), cache.config.max_width
     slot = cache.allocate("a")
-    for number in range(3):
+    for number in range(cache.config.history // width + 1):
         x, a, b = driver.upload(driver.draw("a", width)[0])
         step = cache.begin_step([Extend("a", width)])
         q, k, v = cache.config.mixer.split(cache.convolve(step, 3, driver.weights[3], x))
@@ -199,6 +199,15 @@ def test_checkpoints_in_prompts_and_drafts(case):
     for position, slot in found.items():
         driver.cache.allocate(position, copy_from=slot, num_tokens=position)
         driver.check_state("a checkpoint", driver.cache.read(position), history[position - 1])
+    driver.finish()
+
+
+@cases(*INTEGERS, interpret=SMALL)
+def test_drafts_go_on_through_folds(case):
+    driver = Driver(case())
+    driver.allocate("a")
+    run_steps(driver, case.config.history // case.config.max_width + 2)
+    assert driver.cache.buffers["folded"][:, 0].all()
     driver.finish()
 
 
