@@ -64,7 +64,12 @@ def as_floats(tile: tl.tensor) -> tl.tensor:
 def _as_parts(tile: tl.tensor, UNIT: tl.constexpr) -> Parts:
     """The integers over `UNIT`, exactly, with a part for each of their bytes."""
     if INTERPRETED or not is_cuda():
-        return split(as_floats(tile) * (1 / UNIT), tile.dtype.primitive_bitwidth // 8)
+        parts: tl.tuple = ()
+        for byte in tl.static_range(tile.dtype.primitive_bitwidth // 8 - 1, -1, -1):
+            part = tile >> 8 * byte << 8 * byte
+            parts += split(as_floats(part) * (1 / UNIT), 1).terms
+            tile -= part
+        return Parts(parts, tl.program_id(0))
     elif tile.dtype == tl.int16:
         high, low = tl.inline_asm_elementwise(
             _SPLIT_INT16,
