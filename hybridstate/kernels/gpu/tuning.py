@@ -61,14 +61,16 @@ def verify(C: Shape, heads: int, processors: int) -> Tiling:
     if C.channel_decay:
         is_short = C.width <= 4 and C.BH == 16
         return Tiling(32, 2, 2, prefetch=32) if is_short else Tiling(_wide_tile(C), 4, 1, 128)
-    if C.BT > 8 or C.BH > 16:
+    # int8's longer ring still fits two warps' registers. This choice has not been timed.
+    if C.BT > 8 or C.BH > (32 if C.state_dtype.is_int8() else 16):
         return Tiling(_wide_tile(C), 4, 2 if C.roomy and C.BT <= 16 and C.BH <= 32 else 1)
     # Few warps: Triton repeats the window's 16 x 16 work in each.
     if C.V <= 64:
         return Tiling(16, 1, 3, prefetch=16)
     # A third warp for each scheduler pays only if the launch then takes fewer rounds.
     with_two, with_three = (-(-2 * heads // (n * SCHEDULERS * processors)) for n in (2, 3))
-    is_capped = with_three < with_two and C.overlap and not C.state_dtype.is_fp32()
+    is_lean = C.BH == 16 and not C.state_dtype.is_fp32()
+    is_capped = with_three < with_two and C.overlap and is_lean
     return Tiling(32, 2, 3, prefetch=32, registers=168 * is_capped)
 
 
