@@ -46,6 +46,20 @@ def draw(count: int, length: int) -> Tensor:
     return tokens
 
 
+@torch.no_grad()
+def give_head_start(layer: Any) -> None:
+    """Start with slow decay, and with each key as the query of the token before.
+
+    From the default weights, the loss does not move within the few minutes that training may take.
+    """
+    queries, keys = slice(layer.key_dim), slice(layer.key_dim, 2 * layer.key_dim)
+    layer.A_log.uniform_(-7, -4)
+    layer.in_proj_qkv.weight.normal_(0, 0.2)
+    layer.in_proj_qkv.weight[keys] = layer.in_proj_qkv.weight[queries]
+    layer.conv1d.weight[:, 0, -1] += 1
+    layer.conv1d.weight[keys] = layer.conv1d.weight[keys].roll(-1, -1)
+
+
 def train(steps: int) -> Any:
     config = Qwen3_5TextConfig(
         vocab_size=VOCABULARY,
@@ -62,11 +76,8 @@ def train(steps: int) -> Any:
         linear_value_head_dim=32,
     )
     model = Qwen3_5ForCausalLM(config)
-    for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):  # By default a state is forgotten within a token or two.
-            parameter.detach().uniform_(-7, -4)
-        elif name.endswith("conv1d.weight"):
-            parameter.detach().normal_(0, 0.5)
+    for layer in model.model.layers[1:]:
+        give_head_start(layer.linear_attn)
     optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
@@ -123,7 +134,7 @@ def measure(steps: int, sequences: int, length: int) -> dict[str, dict[str, floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=400, help="of training")
+    parser.add_argument("--steps", type=int, default=200, help="of training")
     parser.add_argument("--sequences", type=int, default=8, help="that are compared")
     parser.add_argument("--length", type=int, default=1024, help="of each of those")
     options = parser.parse_args()
