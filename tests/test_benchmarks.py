@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import cpu, peers, prompts, report, results, run, suites
+from benchmarks import cpu, peers, prompts, report, results, rounding, run, suites
 from benchmarks.children import Child
 from benchmarks.host import measure_host
 from benchmarks.offload import measure_offload
@@ -47,6 +47,27 @@ def test_our_timed_steps_are_right(device, mixer, width, shape, options):
     result = measure_steps(case, repeats=1, **options)
     assert result["error"] < OURS
     assert result["us"] > 0
+
+
+def test_our_timed_steps_are_right_with_an_integer_state():
+    assert measure_steps(tiny(GDN, 4, "cpu", state_dtype=torch.int16), repeats=0)["error"] < OURS
+
+
+def test_integer_states_have_less_error_than_the_peers_under_slow_decay():
+    errors = rounding.measure(rounding.draw(2048, 8, torch.nn.functional.silu), 0.999, 0.1)
+    assert errors["our ring over int16"][0] < errors["a peer's ring over float32"][0] / 4
+    assert errors["our ring over int16"][1] < 3e-4
+    assert errors["our ring over int8"][0] < errors["bfloat16 snapshots"][0]
+
+
+def test_a_models_distribution_is_compared_for_each_state():
+    pytest.importorskip("transformers")
+    from benchmarks import distributions
+
+    found = distributions.measure(steps=1, sequences=1, length=40)
+    names = "int16", "int8", "stored state erased"
+    fine, coarse, erased = (found[name]["mean KL"] for name in names)
+    assert 0 < fine < coarse < erased
 
 
 def test_the_error_check_notices_a_wrong_commit(device):

@@ -57,6 +57,17 @@ def test_the_table_has_the_buffers_and_both_rollbacks(plan):
     assert f"requests that fit in 20 GiB {ring.max_requests} {snapshot.max_requests}" in lines
 
 
+@pytest.mark.parametrize("name", ["int16", "int8"])
+def test_an_integer_state_is_planned_without_snapshots(plan, name):
+    config = CacheConfig.from_model(MODEL, state_dtype=getattr(torch, name)).fit(20 * 2**30)
+    status, out, _ = plan("--state-dtype", name, "--budget", "20GiB")
+    assert status == 0 and str(config.memory()) in out and "snapshot" not in out
+    report = json.loads(plan("--state-dtype", name, "--budget", "20GiB", "--json")[1])
+    assert report["requests"] == {"ring": config.max_requests}
+    assert report["ranks"][0]["ring"]["total_bytes"] == config.memory().total_bytes
+    assert plan("--dtype", name)[0] == 2
+
+
 @pytest.mark.parametrize("rollback", ["ring", "snapshot"])
 def test_json_has_each_ranks_exact_plan_and_the_largest_rank_sets_the_count(plan, rollback):
     report = json.loads(plan("--tp", "3", "--budget", "8GB", "--json")[1])

@@ -14,6 +14,7 @@ pytest.importorskip("triton")
 SHARED_KIB = {"sm_86": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
 #: Each case leaves out the one of these two kernels that its shape does not use.
 WHOLE, SERIAL = "_verify", "_verify_serially"
+SNAPSHOTS = "_verify_with_snapshots _restore_snapshots"
 
 
 @without_gpu
@@ -22,6 +23,7 @@ WHOLE, SERIAL = "_verify", "_verify_serially"
     [
         ("sm_86 kda 128 float16 32", WHOLE),
         ("sm_90 gdn 128", SERIAL),
+        ("sm_90 mamba 64 --state-dtype int16", f"{SERIAL} {SNAPSHOTS}"),
         ("sm_100 kda 32", SERIAL),
         ("gfx942 mamba 32 float32", SERIAL),
     ],
@@ -33,7 +35,7 @@ def test_every_kernel_compiles(case, unused):
 
     text = "".join(path.read_text() for path in SOURCES)
     kernels = re.findall(r"^@kernel\ndef (\w+)", text, re.MULTILINE)
-    assert sorted([*report["shared"], unused]) == sorted(kernels)
+    assert sorted([*report["shared"], *unused.split()]) == sorted(kernels)
     assert max(report["shared"].values()) <= 1024 * SHARED_KIB[target], report
     if target == "sm_90":  # One such load makes every tile of the state wait for memory.
         assert report["waiting_loads"][WHOLE] == 0
