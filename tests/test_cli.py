@@ -118,7 +118,7 @@ def test_a_model_with_no_recurrent_layer(plan, folder):
     ("options", "status", "message"),
     [
         (["--width", "33"], 2, "--width: must be a whole number from 1 to 32"),
-        (["--state-dtype", "int8"], 2, "--state-dtype: must be one of bfloat16"),
+        (["--state-dtype", "int4"], 2, "--state-dtype: must be one of bfloat16"),
         (["--budget", "20Gigs"], 2, "such as 20GiB"),
         (["--budget", "1,5GB"], 2, "such as 20GiB"),
         (["--budget", "1,500GB"], 2, "such as 20GiB"),

@@ -62,7 +62,8 @@ def verify(C: Shape, heads: int, processors: int) -> Tiling:
         is_short = C.width <= 4 and C.BH == 16
         return Tiling(32, 2, 2, prefetch=32) if is_short else Tiling(_wide_tile(C), 4, 1, 128)
     # int8's longer ring still fits two warps' registers. This choice has not been timed.
-    if C.BT > 8 or C.BH > (32 if C.state_dtype.is_int8() else 16):
+    has_long_ring = C.BH > 32 if C.state_dtype.is_int8() else C.BH > 16
+    if C.BT > 8 or has_long_ring:
         return Tiling(_wide_tile(C), 4, 2 if C.roomy and C.BT <= 16 and C.BH <= 32 else 1)
     # Few warps: Triton repeats the window's 16 x 16 work in each.
     if C.V <= 64:
