@@ -23,6 +23,7 @@ MODULES = [
     "hybridstate.integrations.layouts",
     "hybridstate.integrations.sglang",
     "hybridstate.integrations.transformers",
+    "hybridstate.integrations.vllm",
     "hybridstate.kernels",
     "hybridstate.parallel",
     "hybridstate.spec",

@@ -28,6 +28,7 @@ LEVEL |= {name: number for number, names in enumerate(LEVELS, 1) for name in nam
 CONFINED = {
     "triton": ("kernels/gpu/", "kernels/paged/attention.py"),
     "sglang": ("integrations/sglang/",),
+    "vllm": ("integrations/vllm/",),
     **dict.fromkeys(["transformers", "tqdm"], ("integrations/transformers/",)),
 }
 #: The one import that points up. It happens only when `hybridstate.generate` is used.
@@ -88,7 +89,7 @@ def test_the_packages_imported_are_those_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = project["dependencies"] + project["optional-dependencies"]["transformers"]
     imported = {name[0] for _, name in imports()} - sys.stdlib_module_names - {"hybridstate"}
-    imported.remove("sglang")  # it loads its plugin, and is no dependency of ours
+    imported -= {"sglang", "vllm"}  # each loads its plugin, and is no dependency of ours
     names = {re.match(r"\w+", requirement)[0] for requirement in declared}
     # torch brings the Triton that suits its GPU. Declaring it would put PyPI's over ROCm's.
     assert names == imported - {"triton"}

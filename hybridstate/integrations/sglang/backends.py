@@ -14,9 +14,9 @@ from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
 from sglang.srt.layers.attention.linear.kda_backend import KDAAttnBackend
 from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
 
+from hybridstate.integrations.plugins import refusal
 from hybridstate.integrations.sglang.manager import SGLangCacheManager
 from hybridstate.integrations.sglang.qwen3_5 import spare_copies
-from hybridstate.integrations.sglang.support import refusal
 from hybridstate.managers import SlotStep
 from hybridstate.mixers import MixerWeights
 

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from hybridstate.integrations.plugins import refusal
 from hybridstate.integrations.sglang.manager import SGLangCacheManager, cache_config
-from hybridstate.integrations.sglang.support import refusal, require_support
+from hybridstate.integrations.sglang.support import require_support
 
 Tensor = torch.Tensor
 Hook = TypeVar("Hook", bound=Callable[..., Any])

@@ -8,11 +8,11 @@ from sglang.srt.runtime_context import get_exec, get_schedule, max_speculative_n
 
 from hybridstate.config import MAX_WIDTH, CacheConfig
 from hybridstate.errors import ConfigError
-from hybridstate.integrations.plugins import is_on
+from hybridstate.integrations.plugins import architecture, is_on, refusal
+from hybridstate.integrations.ranks import active_line, mixer_of
 from hybridstate.integrations.sglang import support
-from hybridstate.integrations.sglang.support import refusal
 from hybridstate.managers import SlotCacheManager, SlotStep
-from hybridstate.mixers import GatedDelta, KimiDelta, Mamba2, Mixer
+from hybridstate.mixers import KimiDelta
 
 Tensor = torch.Tensor
 logger = logging.getLogger(__name__)
@@ -36,9 +36,10 @@ def cache_config(configurator: Any, max_running: int) -> CacheConfig:
     rings = max_running + 1  # a ring for each row of SGLang's request table, whose first is padding
     prompt_tokens = _most_prompt_tokens(configurator) if is_on(support.PROMPTS) else 0
     rounds_at_random = get_exec().mamba.enable_mamba_cache_stochastic_rounding
+    model, shape = architecture(configurator.model_config), params.shape
     try:
         return CacheConfig(
-            _mixer(support.architecture(configurator.model_config), params.shape),
+            mixer_of(model, shape.conv[0][0], shape.conv_kernel, shape.temporal),
             params.layers,
             max_requests=rings,
             max_width=width,
@@ -59,17 +60,6 @@ def _most_prompt_tokens(configurator: Any) -> int:
     return schedule.max_prefill_tokens + configurator.model_config.context_len
 
 
-def _mixer(architecture: str, shape: Any) -> Mixer:
-    """The shapes of SGLang's pools are already those of one tensor-parallel rank."""
-    heads, value_dim, key_dim = shape.temporal
-    if architecture in support.KDA:
-        return KimiDelta(heads, key_dim, value_dim, shape.conv_kernel)
-    key_heads = (shape.conv[0][0] - heads * value_dim) // (2 * key_dim)
-    if architecture in support.MAMBA2:
-        return Mamba2(heads, value_dim, key_dim, key_heads, shape.conv_kernel)
-    return GatedDelta(key_heads, heads, key_dim, value_dim, shape.conv_kernel)
-
-
 class SGLangCacheManager(SlotCacheManager):
     """Reads SGLang's batches. A request's ring is its row in SGLang's request table."""
 
@@ -79,12 +69,8 @@ class SGLangCacheManager(SlotCacheManager):
         self.bind(conv.mT if isinstance(config.mixer, KimiDelta) else conv, ssm)
         self.warmup(layers=False)  # capturing SGLang's graphs compiles the layers' kernels
         self.runs_prompts = is_on(support.PROMPTS)
-        plan = self.plan(config)
-        logger.info(
-            f"hybridstate is active: {len(config.layers)} layers of {config.mixer}, drafts of up "
-            f"to {config.max_width}, {config.max_requests} rings, {plan.total_bytes:,} bytes; "
-            f"prompts run in {'hybridstate' if self.runs_prompts else 'SGLang'}"
-        )
+        prompts_run_in = "hybridstate" if self.runs_prompts else "SGLang"
+        logger.info(active_line(config, self.plan(config), prompts_run_in))
 
     def serves(self, batch: Any) -> bool:
         """Whether a `ForwardBatch` runs through our kernels, and not through SGLang's own."""

@@ -1,46 +1,20 @@
-"""The models and flags that the plugin runs with. Any other stops the start."""
+"""The flags that the plugin cannot run with. Any of them stops the start."""
 
 from typing import Any
 
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_spec
 
-from hybridstate.errors import ConfigError
-from hybridstate.integrations.plugins import is_on, refusal_text
+from hybridstate.integrations import plugins
+from hybridstate.integrations.plugins import is_on, refusal
 
 #: With this switch on, prompts run through our kernels too.
 PROMPTS = "HYBRIDSTATE_PROMPTS"
 
-# Other models share SGLang's back ends with these, but keep more state or bypass the back end.
-GATED_DELTA = (
-    "Qwen3_5ForCausalLM",
-    "Qwen3_5MoeForCausalLM",
-    "Qwen3_5ForConditionalGeneration",
-    "Qwen3_5MoeForConditionalGeneration",
-    "Qwen3NextForCausalLM",
-)
-MAMBA2 = ("NemotronHForCausalLM", "GraniteMoeHybridForCausalLM", "FalconH1ForCausalLM")
-KDA = ("KimiLinearForCausalLM",)
-
-
-def refusal(cause: str, cure: str) -> ConfigError:
-    """The error with which SGLang's scheduler fails to start."""
-    return ConfigError(refusal_text(cause, cure))
-
-
-def architecture(model_config: Any) -> str:
-    return (model_config.hf_config.architectures or ["a model without an architecture"])[0]
-
 
 def require_support(model_config: Any) -> None:
-    supported = GATED_DELTA + MAMBA2 + KDA
-    if architecture(model_config) not in supported:
-        raise refusal(
-            f"it does not support {architecture(model_config)}",
-            f"serve one of {', '.join(supported)}",
-        )
-    if problems := [f"{flag} {why}" for flag, is_set, why in _conflicts() if is_set]:
-        raise refusal("; ".join(problems), "leave that out")
+    plugins.require_model(model_config)
+    plugins.require_no_conflict(_conflicts())
     if is_on(PROMPTS) and get_exec().graph.cuda_graph_config.prefill.backend != "disabled":
         raise refusal(
             f"with {PROMPTS}=1, prompts cannot be captured in a graph",
@@ -48,20 +22,18 @@ def require_support(model_config: Any) -> None:
         )
 
 
-def _conflicts() -> list[tuple[str, bool, str]]:
+def _conflicts() -> list[plugins.Conflict]:
     """Each flag that the plugin cannot run with, whether it is set, and why not."""
     run, memory, parallel, spec = get_exec(), get_memory(), get_parallel(), get_spec()
     mamba = run.mamba
     own_ring = "turns on SGLang's own ring, which hybridstate replaces"
-    reads_slots = "reads state slots without telling hybridstate, whose rings hold the last tokens"
-    bypasses = "runs the recurrent layers without hybridstate"
-    interleaves = "may run another batch between a verify and its commit"
-    untested = "has not been tested with hybridstate"
+    reads_slots, bypasses = plugins.READS_SLOTS, plugins.BYPASSES
+    interleaves, untested = plugins.INTERLEAVES, plugins.UNTESTED
     return [
         (
             "--enable-deterministic-inference",
             run.deterministic.enable_deterministic_inference,
-            "promises the same bits however a request is cut into steps; a ring does not",
+            plugins.SAME_BITS,
         ),
         ("--enable-linear-replayssm", mamba.enable_linear_replayssm, own_ring),
         ("--enable-linear-replayssm-spec", mamba.enable_linear_replayssm_spec, own_ring),

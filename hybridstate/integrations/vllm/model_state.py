@@ -1,0 +1,234 @@
+"""vLLM's state of a hybrid model, with each batch begun and committed by the manager."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from vllm.config import get_layers_from_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.kv_cache_utils import is_mamba_group
+from vllm.v1.worker.gpu.attn_utils import build_attn_metadata
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+
+from hybridstate.integrations.plugins import refusal
+from hybridstate.integrations.ranks import active_line
+from hybridstate.integrations.vllm import blocks
+from hybridstate.integrations.vllm.layers import METADATA_KEY, OnRing, ShortRows
+from hybridstate.integrations.vllm.manager import VLLMCacheManager, cache_config
+from hybridstate.managers import SlotStep
+
+Tensor = torch.Tensor
+logger = init_logger("vllm.hybridstate")  # vLLM shows only the loggers below its own
+logger.setLevel("INFO")
+
+
+class Begun(NamedTuple):
+    """What a commit needs to know of the short rows, without their padding."""
+
+    step: SlotStep
+    blocks: Tensor
+    lengths: Tensor
+    #: Which of them are part of a prompt, if any is.
+    prompts: Tensor | None
+
+
+class RingModelState(MambaHybridModelState):
+    """Rows that are at most a draft wide run in the manager, and longer ones in vLLM's kernels.
+
+    Only a request that is decoding has tokens in its ring between steps. vLLM's kernels and its
+    prefix cache never see the block of such a request.
+    """
+
+    instances: ClassVar[weakref.WeakSet["RingModelState"]] = weakref.WeakSet()
+
+    def __init__(
+        self, vllm_config: Any, model: Any, encoder_cache: Any, device: torch.device
+    ) -> None:
+        super().__init__(vllm_config, model, encoder_cache, device)
+        layers = list(get_layers_from_vllm_config(vllm_config, MambaBase).values())
+        own = set(model.modules())
+        for layer in layers:
+            if not isinstance(layer, OnRing) or layer not in own:
+                raise refusal(
+                    f"it cannot run the layer {layer.prefix}, a {type(layer).__name__}",
+                    "serve another model or drafter",
+                )
+        # vLLM has yet to measure its free memory, so it counts the rings.
+        self.cache = VLLMCacheManager(cache_config(vllm_config, layers), layers, device)
+        self._group_ids: list[int] = []
+        self._served: Any = None
+        self._begun: Begun | None = None
+        self.instances.add(self)
+        config = self.cache.config
+        logger.info(active_line(config, self.cache.plan(config, self.cache.max_groups), "vLLM"))
+
+    def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
+        super().initialize_kv_cache(kv_cache_config, block_tables)
+        groups = kv_cache_config.kv_cache_groups
+        self._group_ids = [number for number, group in enumerate(groups) if is_mamba_group(group)]
+        groups = [groups[number] for number in self._group_ids]
+        self._block_size, width = groups[0].block_size, self.cache.config.max_width
+        # A row that is longer than this unit may owe the prefix cache a state from its middle.
+        unit = self.cache_config.hash_block_size or self._block_size
+        if self.prefix_caching and unit < width:
+            raise refusal(
+                f"prefixes are matched every {unit} tokens, and a step may verify {width}",
+                "raise --prefix-match-unit or --block-size, or lower num_speculative_tokens",
+            )
+        self.cache.bind_pages(
+            {name: number for number, group in enumerate(groups) for name in group.layer_names}
+        )
+
+    def release_pools(self) -> None:
+        """A manager keeps its pools alive, so a new one takes its place."""
+        config, layers = self.cache.config, self.cache.layers
+        del self.cache
+        self._begun = None
+        self.cache = VLLMCacheManager(config, layers, self.device)
+
+    def preprocess_state(
+        self,
+        input_batch: Any,
+        block_tables: tuple[Tensor, ...],
+        kv_cache_config: Any,
+        num_computed_tokens: Tensor,
+    ) -> None:
+        """vLLM calls this just before `prepare_attn`, unless the batch is a dummy."""
+        self._served = input_batch
+
+    def prepare_attn(
+        self,
+        input_batch: Any,
+        cudagraph_mode: Any,
+        block_tables: tuple[Tensor, ...],
+        slot_mappings: Tensor,
+        attn_groups: list[list[Any]],
+        kv_cache_config: Any,
+        for_capture: bool = False,
+        ubatch_idx: int = 0,
+        model_specific_attn_metadata: Any = None,
+    ) -> dict[str, Any]:
+        batch, ids = input_batch, self._group_ids
+        recurrent = [groups if n in ids else [] for n, groups in enumerate(attn_groups)]
+        others = [[] if n in ids else groups for n, groups in enumerate(attn_groups)]
+        arguments = block_tables, slot_mappings, others, kv_cache_config, for_capture, ubatch_idx
+        metadata = super().prepare_attn(
+            batch, cudagraph_mode, *arguments, model_specific_attn_metadata
+        )
+        if not any(recurrent):  # the batch is a drafter's, or it profiles attention
+            return metadata
+        is_served, self._served, self._begun = self._served is batch, None, None
+        # A request that is not in the batch has row 0 here, and padding ignores its ring.
+        rings = batch.idx_mapping
+        if padding := batch.num_reqs_after_padding - batch.num_reqs:
+            rings = torch.nn.functional.pad(rings, (0, padding))
+        places = self._find_places(batch, rings, [block_tables[n] for n in ids], is_served)
+        # vLLM sorts the short rows to the front.
+        short = int((batch.num_scheduled_tokens <= self.cache.config.max_width).sum())
+        if short:
+            metadata[METADATA_KEY] = ShortRows(self.cache, self._begin(batch, short, rings, places))
+        if short < batch.num_reqs:
+            for number, own in zip(ids, places.blocks, strict=True):
+                for group in recurrent[number]:
+                    group.get_metadata_builder().mamba_aligned_state_indices = own[short:, None]
+            metadata |= _prompts_metadata(
+                batch, short, block_tables, slot_mappings, recurrent, kv_cache_config
+            )
+        return metadata
+
+    def postprocess_state(
+        self,
+        idx_mapping: Tensor,
+        num_sampled: Tensor | int,
+        num_computed_tokens: Tensor | None = None,
+    ) -> None:
+        """vLLM calls this after sampling, with each request's new length."""
+        begun, self._begun = self._begun, None
+        if begun is None:
+            return
+        assert num_computed_tokens is not None  # only pipeline stages leave it out
+        must_be_whole, speculates = begun.prompts, self.cache.config.max_width > 1
+        if speculates or self.prefix_caching:
+            lengths = num_computed_tokens[idx_mapping[: len(begun.lengths)]]
+        if speculates:
+            self.cache.promote(begun.step, lengths - begun.lengths)
+        if self.prefix_caching:
+            fills = lengths % self._block_size == 0
+            must_be_whole = fills if must_be_whole is None else fills | must_be_whole
+        if must_be_whole is not None:
+            self.cache.fold(begun.blocks, mask=must_be_whole)
+
+    def _find_places(
+        self, batch: Any, rings: Tensor, tables: Sequence[Tensor], is_served: bool
+    ) -> blocks.Places:
+        """Find each row's blocks, and move its state there. A dummy's tables hold only block 0."""
+        if not self.prefix_caching:
+            return blocks.only_blocks(tables, len(rings))
+        columns, count = self._mamba_state_idx_gpu, batch.num_reqs
+        ends = batch.seq_lens[: len(rings)]
+        places, move, new_columns = blocks.advance(tables, ends, columns[rings], self._block_size)
+        if is_served:
+            columns[batch.idx_mapping] = new_columns[:count]
+            self.cache.fold(move.sources, into=places.blocks, mask=move.mask)
+        return places
+
+    def _begin(self, batch: Any, short: int, rings: Tensor, places: blocks.Places) -> SlotStep:
+        """Begin the short rows' step. It is outside any graph, and fills a fixed table."""
+        config = self.cache.config
+        rows, tokens = short, int(batch.query_start_loc_np[short])
+        if short == batch.num_reqs:  # a graph's layers take in its padding too
+            rows, tokens = len(rings), min(batch.num_tokens_after_padding, config.max_step_tokens)
+        offsets = batch.query_start_loc[: rows + 1]
+        lengths = batch.seq_lens[:rows] - offsets.diff()
+        # Only a draft can reach across the end of a column.
+        speculates, checkpoints = config.max_width > 1, {}
+        if speculates and places.blocks_before is not None and places.lengths_before is not None:
+            checkpoints = {
+                "checkpoint_slots": places.blocks_before[:, :rows],
+                "checkpoint_positions": places.lengths_before[:rows],
+            }
+        step = self.cache.begin_step(
+            places.blocks[:, :rows],
+            rings[:rows],
+            lengths,
+            config.max_width,
+            offsets=offsets,
+            num_tokens=tokens,
+            final=not speculates,
+            **checkpoints,  # type: ignore[arg-type]
+        )
+        is_prompt = batch.is_prefilling_np[:short]
+        prompts = async_tensor_h2d(is_prompt, self.device) if is_prompt.any() else None
+        self._begun = Begun(step, places.blocks[:, :short], lengths[:short], prompts)
+        return step
+
+
+def _prompts_metadata(
+    batch: Any,
+    first: int,
+    block_tables: Sequence[Tensor],
+    slot_mappings: Tensor,
+    attn_groups: list[list[Any]],
+    kv_cache_config: Any,
+) -> dict[str, Any]:
+    """vLLM's own metadata for the rows from `first` on, as if they were the whole batch."""
+    rows, ends = slice(first, batch.num_reqs), slice(first, batch.num_reqs + 1)
+    start, host_lengths = int(batch.query_start_loc_np[first]), batch.seq_lens_cpu_upper_bound[rows]
+    return build_attn_metadata(
+        attn_groups=attn_groups,
+        num_reqs=len(host_lengths),
+        num_tokens=batch.num_tokens - start,
+        query_start_loc_gpu=batch.query_start_loc[ends] - start,
+        query_start_loc_cpu=torch.from_numpy(batch.query_start_loc_np[ends] - start),
+        max_query_len=int(batch.num_scheduled_tokens.max()),
+        seq_lens=batch.seq_lens[rows],
+        max_seq_len=int(host_lengths.max()),
+        block_tables=[table[rows] for table in block_tables],
+        slot_mappings=slot_mappings[:, start:],
+        kv_cache_config=kv_cache_config,
+        seq_lens_cpu_upper_bound=host_lengths,
+        is_prefilling=torch.ones_like(host_lengths, dtype=torch.bool),
+    )

@@ -1,0 +1,42 @@
+"""Where the plugin enters a worker, in the order in which the worker reaches each place."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from hybridstate.integrations.vllm.model_state import RingModelState
+from hybridstate.integrations.vllm.wrapping import around
+
+SHAPES = "vllm.model_executor.layers.mamba.mamba_utils.MambaStateShapeCalculator"
+
+
+@around(f"{SHAPES}.gated_delta_net_state_shape")
+@around(f"{SHAPES}.mamba2_state_shape")
+@around(f"{SHAPES}.kda_state_shape")
+def leave_drafts_out(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """vLLM would lengthen each window by the draft tokens, which are in the ring instead."""
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.arguments["num_spec"] = 0
+    return original(*call.args, **call.kwargs)
+
+
+@around("vllm.v1.worker.gpu.model_states.resolve_model_state_cls")
+def use_our_model_state(original: Callable[..., type], vllm_config: Any, model: Any) -> type:
+    """Of the supported models only Kimi has a class of its own, which is for --monokernel."""
+    return RingModelState
+
+
+@around("vllm.v1.worker.gpu.cudagraph_utils._teardown_profiling_state")
+def release_trial_pools(original: Callable[..., None], runner: Any) -> None:
+    """vLLM measures its graphs on small pools, and counts on having their memory back."""
+    runner.model_state.release_pools()
+    original(runner)
+
+
+@around("vllm.v1.worker.gpu.async_utils.AsyncOutput.get_output")
+def check_before_output(original: Callable[..., Any], self: Any) -> Any:
+    """The step that made these tokens has ended, so any fault of its own is known by now."""
+    output = original(self)
+    for state in RingModelState.instances:
+        state.cache.require_no_fault()
+    return output
