@@ -7,8 +7,6 @@ TRACK = 64
 CHUNK = 2 * TRACK
 GRAPHS = [2, 8]  # batches of any other size are padded
 RUNNING = 8
-#: The last line of an engine's log.
-EXIT = "The engine's exit status:"
 OPTIONS = {
     "skip_tokenizer_init": True,
     "host": "127.0.0.1",

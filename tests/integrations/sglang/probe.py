@@ -9,10 +9,9 @@ from pathlib import Path
 
 import torch
 
+from tests.integrations.engines.traffic import RETRACTED
 from tests.integrations.sglang.cases import TRACK
 
-#: Requests whose ids start with this are retracted every few steps.
-RETRACTED = "retracted"
 SCHEDULER = "sglang.srt.managers.scheduler"
 #: Libraries that the packed SGLang lacks, and what must say no for it to start without them. These
 #: choose a faster product for Kimi's MLP, and rehearse sampling for DFlash, which is greedy here.

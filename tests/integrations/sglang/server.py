@@ -6,49 +6,24 @@ python -m tests.integrations.sglang.server CASE CHECKPOINTS RESULT.json PORT
 import json
 import os
 import random
-import subprocess
 import sys
-import time
-from http.client import HTTPConnection
 from pathlib import Path
 
-from tests.integrations.sglang.cases import CASES, OPTIONS
-from tests.integrations.sglang.traffic import ALPHABET, LENGTHS, record
+from tests.integrations.engines.server import call, start
+from tests.integrations.engines.traffic import ALPHABET, prompt_lengths
+from tests.integrations.sglang.cases import CASES, TRACK
+from tests.integrations.sglang.traffic import record
 
 NEW_TOKENS = 32
-
-
-def flags(options):
-    for name, value in options.items():
-        yield f"--{name.replace('_', '-')}"
-        if value is not True:
-            yield from map(str, value if isinstance(value, list) else [value])
-
-
-def call(port, path, body=None):
-    connection = HTTPConnection(OPTIONS["host"], port)
-    method, text = ("GET", None) if body is None else ("POST", json.dumps(body))
-    connection.request(method, path, text, {"Content-Type": "application/json"})
-    return connection.getresponse()
-
-
-def is_ready(port):
-    try:
-        return call(port, "/health").status == 200
-    except ConnectionError:
-        return False
 
 
 def main(name, checkpoints, file, port):
     dtype = os.environ["SGLANG_MAMBA_CONV_DTYPE"]
     options = CASES[name].engine_options(checkpoints) | {"dtype": dtype, "port": port}
-    server = subprocess.Popen([sys.executable, "-m", "sglang.launch_server", *flags(options)])
-    while not is_ready(port):
-        assert server.poll() is None, "the server ended"
-        time.sleep(0.5)
+    server = start([sys.executable, "-m", "sglang.launch_server"], options)
 
     chance = random.Random(0)
-    prompts = [chance.choices(range(ALPHABET), k=length) for length in LENGTHS]
+    prompts = [chance.choices(range(ALPHABET), k=length) for length in prompt_lengths(TRACK)]
     sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
     body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
     answers = json.load(call(port, "/generate", body))

@@ -4,12 +4,9 @@ The engines that the selected tests need all start at once, so run these without
 and answers go to the folder HYBRIDSTATE_TEST_RESULTS, if it is set, for verdict.py to judge again.
 """
 
-import contextlib
 import importlib.util
-import os
 
 import pytest
-import torch
 
 pytest.importorskip("transformers")
 
@@ -29,13 +26,7 @@ def engines_for(name):
 
 @pytest.fixture(scope="module")
 def fleet(request, tmp_path_factory):
-    selected = [item for item in request.session.items if item.path == request.path]
-    names = dict.fromkeys(n for item in selected for n in engines_for(item.callspec.params["case"]))
-    folder = os.environ.get("HYBRIDSTATE_TEST_RESULTS") or tmp_path_factory.mktemp("results")
-    threads = torch.get_num_threads()
-    request.addfinalizer(lambda: torch.set_num_threads(threads))
-    torch.set_num_threads(1)  # with every core busy, more would only wait for each other
-    with contextlib.closing(Fleet(names, folder, tmp_path_factory.mktemp("scratch"))) as fleet:
+    with Fleet.for_tests(request, tmp_path_factory, engines_for) as fleet:
         yield fleet
 
 

@@ -4,21 +4,16 @@ SGLang does not import without a GPU, so both its source and the plugin's are re
 """
 
 import ast
-import importlib.metadata
-import importlib.util
-import os
 import re
-import subprocess
-import sys
-import zipfile
-from functools import cache
-from pathlib import Path
 
 import pytest
 
+from hybridstate.integrations import plugins
 from hybridstate.integrations import sglang as plugin
+from tests.integrations.engines.source import Plugin, defined_in, pinned_source, signature
 
-PLUGIN = {path.stem: path.read_text() for path in Path(plugin.__file__).parent.glob("*.py")}
+PLUGIN = Plugin(plugin)
+nodes = PLUGIN.nodes
 ATTENTION = "sglang.srt.layers.attention"
 HYBRID = f"{ATTENTION}.hybrid_linear_attn_backend"
 QWEN_LAYER = "sglang.srt.models.qwen3_5.Qwen3_5GatedDeltaNet"
@@ -60,65 +55,10 @@ MEMBERS = {
 }
 
 
-class Source:
-    def __init__(self, root):
-        self.root, self.module = root, cache(self._parse)
-
-    def _parse(self, name):
-        for file in (f"{name.replace('.', '/')}{end}" for end in (".py", "/__init__.py")):
-            if (self.root / file).is_file():
-                return ast.parse((self.root / file).read_text(encoding="utf-8"))
-        return None
-
-    def find(self, path):
-        """The module, class or function with this dotted name."""
-        if module := self.module(path):
-            return module
-        owner, _, name = path.rpartition(".")
-        found = [node for node in self.find(owner).body if getattr(node, "name", "") == name]
-        assert found, f"SGLang has no {path}"
-        return found[-1]
-
-    def text(self, folder):
-        files = (self.root / folder).iterdir()
-        return "".join(file.read_text(encoding="utf-8") for file in files if file.is_file())
-
-
 @pytest.fixture(scope="module")
 def sglang(tmp_path_factory):
-    spec = importlib.util.find_spec("sglang")
-    if spec and importlib.metadata.version("sglang") == plugin.RELEASE:
-        return Source(Path(spec.origin).parents[1])
     folder = tmp_path_factory.mktemp("wheel")
-    pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-    pip += ["--python-version=3.12", "--platform=manylinux_2_34_x86_64", "--retries=1"]
-    done = subprocess.run([*pip, "-d", folder, f"sglang=={plugin.RELEASE}"], capture_output=True)
-    if done.returncode and not os.environ.get("CI"):
-        pytest.skip("SGLang's wheel could not be downloaded")
-    assert not done.returncode, done.stderr.decode()
-    return Source(zipfile.Path(next(folder.glob("*.whl"))))
-
-
-def nodes(kind, *modules):
-    trees = [ast.parse(PLUGIN[name]) for name in modules or PLUGIN]
-    return [node for tree in trees for node in ast.walk(tree) if isinstance(node, kind)]
-
-
-def defined_in(owner):
-    """The names that a module or a class defines, with those that it sets on `self`."""
-    names = set()
-    for node in ast.walk(owner):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names.add(node.name)
-        elif isinstance(getattr(node, "ctx", None), ast.Store):
-            names.add(ast.unparse(node).removeprefix("self."))
-    return names
-
-
-def signature(function):
-    """Its positional names, how many of them have defaults, and its keyword-only names."""
-    found = function.args
-    return [a.arg for a in found.args], len(found.defaults), {a.arg for a in found.kwonlyargs}
+    return pinned_source("sglang", plugin.RELEASE, "manylinux_2_34_x86_64", folder)
 
 
 def test_imports(sglang):
@@ -164,5 +104,5 @@ def test_flags_variables_and_models(sglang):
     assert flags and not (flags | read) - fields
     variables = set(re.findall(r"\bSGLANG_\w+", text))
     assert variables and not variables - defined_in(sglang.find("sglang.srt.environ"))
-    models = set(re.findall(r'"(\w+For(?:CausalLM|ConditionalGeneration))"', text))
+    models = {*plugins.GATED_DELTA, *plugins.MAMBA2, *plugins.KDA}
     assert models and not models - set(re.findall(r"class (\w+)", sglang.text("sglang/srt/models")))

@@ -1,12 +1,12 @@
-"""The tests of SGLang can fail: their checkpoints show a wrong state, and their measure sees it."""
+"""The engines' tests can fail: their checkpoints show a wrong state, and their measure sees it."""
 
 import pytest
 import torch
 
 pytest.importorskip("transformers")
 
-from tests.integrations.sglang import verdict
-from tests.integrations.sglang.checkpoints import LIKELY, TARGETS
+from tests.integrations.engines import verdict
+from tests.integrations.engines.checkpoints import LIKELY, TARGETS
 
 PROMPTS = torch.randint(8, (6, 1, 12), generator=torch.Generator().manual_seed(0))
 

@@ -1,6 +1,6 @@
-"""Tiny random checkpoints that SGLang and transformers both load, and in which the state matters.
+"""Tiny random checkpoints that the engines and transformers load, and in which the state matters.
 
-python -m tests.integrations.sglang.checkpoints FOLDER [DTYPE [NAME ...]]
+python -m tests.integrations.engines.checkpoints FOLDER [DTYPE [NAME ...]]
 """
 
 import json
@@ -20,7 +20,7 @@ DFLASH_BLOCK = 4
 RIDGE = 0.03
 AVOID = 5
 
-# Heads have the sizes of the released models, which are the ones that SGLang's kernels expect.
+# Heads have the sizes of the released models, which are the ones that the engines' kernels expect.
 COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": HIDDEN,
@@ -161,7 +161,10 @@ AROUND_TEXT = {
     "language_model_only": True,  # SGLang then builds no vision tower
     "tie_word_embeddings": False,
 }
-TARGETS = [name for name in CONFIGS if name != "dflash"]
+#: vLLM's block has as many tokens as fill the bytes of one state. With these heads, that is 64.
+WIDE = {"num_attention_heads": 9, "num_key_value_heads": 9}
+CONFIGS |= {f"{name}_wide": CONFIGS[name] | WIDE for name in ("qwen3_5", "qwen3_next", "dflash")}
+TARGETS = [name for name in CONFIGS if not name.startswith("dflash")]
 
 
 def short_chunks(config):
@@ -252,7 +255,7 @@ def save(name, folder, dtype="float16"):
     build(name).save_pretrained(folder)
     file = folder / "model.safetensors"
     weights = {key: weight.clone() for key, weight in load_file(file).items()}
-    if name == "dflash":
+    if name.startswith("dflash"):
         weights = dflash_weights(weights)
     elif name.startswith("qwen"):
         weights |= mtp_weights(weights)
@@ -265,7 +268,7 @@ def save(name, folder, dtype="float16"):
         config = AROUND_TEXT | {"dtype": dtype, "text_config": config}
     rounded = {key: weight.to(getattr(torch, dtype)) for key, weight in weights.items()}
     save_file(rounded, file, metadata={"format": "pt"})
-    # transformers would write its own names for some fields, which SGLang does not read.
+    # transformers would write its own names for some fields, which the engines do not read.
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     (folder / "generation_config.json").unlink(missing_ok=True)
     return folder
