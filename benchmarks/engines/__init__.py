@@ -6,7 +6,7 @@ Each engine has a module here that says how to pack, configure and start it.
 import importlib
 from types import ModuleType
 
-ENGINES = ("sglang",)
+ENGINES = ("sglang", "vllm")
 
 
 def adapter(engine: str) -> ModuleType:

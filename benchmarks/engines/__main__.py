@@ -4,6 +4,7 @@
     python -m benchmarks.engines inside sglang python -m benchmarks.engines time sglang --out x.json
 
 Where the engine and hybridstate are both installed, `time` needs neither `pack` nor `inside`.
+The same commands take vllm in the place of sglang.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.engines import ENGINES, inside, report, workload
+from benchmarks.engines import ENGINES, adapter, inside, report, workload
 from benchmarks.engines.pack import pack
 from benchmarks.engines.throughput import Benchmark, free_gibibytes
 
@@ -45,6 +46,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--rounds", type=int, default=1, help="timed rounds in a cell, of which the best counts")
     add("--new-tokens", type=int, default=workload.NEW_TOKENS)
     add("--gibibytes", type=float, help="of GPU memory for engines side by side (default: all)")
+    add("--whole-gpu", action="store_true", help="vLLM sizes its cache, which limits the batches")
     add("--compiled", action="store_true", help="the caches are full: skip compiling side by side")
     add("--tiny", action="store_true", help="a tiny model, to check the benchmark itself")
     tabling = actions.add_parser("table", help="print the table of saved results")
@@ -52,13 +54,16 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.action == "inside" and not options.command:
         parser.error("name a command to run")
+    if options.action == "time" and options.whole_gpu and options.engine != "vllm":
+        parser.error("--whole-gpu is for vllm")
     return options
 
 
 def measure(options: argparse.Namespace) -> int:
     model = "tiny" if options.tiny else "9B"
     caches = [choice == "on" for choice in options.prefix_cache]
-    setups = workload.grid(options.sides, options.widths, caches, options.batches, model)
+    shapes = options.sides, options.widths, caches, options.batches
+    setups = workload.grid(*shapes, model, adapter(options.engine).RING_WIDTHS, options.whole_gpu)
     logs = options.logs or options.out.with_name(f"{options.out.stem}-logs")
     for folder in (logs, options.out.parent):
         folder.mkdir(parents=True, exist_ok=True)

@@ -34,5 +34,6 @@ def pack(engine: str, folder: Path) -> Path:
                 for pattern in module.LEFT_OUT:
                     names -= set(fnmatch.filter(names, pattern))
                 wheel.extractall(site, names)
+        module.finish_packing(site)
         subprocess.run(["tar", "-C", site, "-I", "xz -1 -T2", "-cf", archive, "."], check=True)
     return archive

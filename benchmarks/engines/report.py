@@ -35,15 +35,18 @@ def write(path: Path, report: dict[str, Any]) -> None:
 
 def table(cells: list[dict[str, Any]]) -> str:
     """Tokens per second of each side, then the plugin's over each of the others'."""
+    if any("room" in cell for cell in cells):
+        return room_table(cells)
     rows: dict[tuple[bool, int, int], dict[str, float | None]] = {}
     for cell in cells:
         row = rows.setdefault((cell["prefix_cache"], cell["width"], cell["batch"]), {})
-        row[cell["side"]] = cell.get("tokens_per_second")
+        row[cell["side"]] = 0 if "no_room" in cell else cell.get("tokens_per_second")
     others = [side for side in SIDES if side != "plugin"]
     heads = ["prefix cache", "width", "batch", *SIDES, *(f"plugin / {side}" for side in others)]
     lines = [heads, ["---"] * len(heads)]
     for (cache, width, batch), row in sorted(rows.items()):
-        texts = {side: f"{speed:,.0f}" if speed else "failed" for side, speed in row.items()}
+        words = {None: "failed", 0: "no room"}
+        texts = {side: words.get(speed) or f"{speed:,.0f}" for side, speed in row.items()}
         line = [
             "on" if cache else "off",
             str(width),
@@ -54,4 +57,20 @@ def table(cells: list[dict[str, Any]]) -> str:
             ours, theirs = row.get("plugin"), row.get(side)
             line.append(f"{ours / theirs:.2f}×" if ours and theirs else "")
         lines.append(line)
+    return markdown(lines)
+
+
+def room_table(cells: list[dict[str, Any]]) -> str:
+    """For engines that had the whole GPU: the requests that fit, and the speed with that batch."""
+    heads = ["prefix cache", "width", "side", "most requests", "room", "batch", "tokens/s"]
+    lines = [heads, ["---"] * len(heads)]
+    for cell in cells:
+        counts = [cell.get(key) for key in ("most_requests", "room", "batch", "tokens_per_second")]
+        texts = ["failed" if count is None else f"{count:,.0f}" for count in counts]
+        cache = "on" if cell["prefix_cache"] else "off"
+        lines.append([cache, str(cell["width"]), cell["side"], *texts])
+    return markdown(lines)
+
+
+def markdown(lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -40,6 +40,12 @@ ENVIRONMENT = {
 DISTRIBUTIONS = ("sglang", "sglang-kernel")
 #: What SGLang logs when it will not run the whole batch at once.
 SMALLER_BATCH = ("max_running_requests is capped", "max_running_requests was reduced", "Retract")
+#: SGLang's own ring is for drafts.
+RING_WIDTHS = (4, 8)
+
+
+def finish_packing(site: Path) -> None:
+    """SGLang packs small enough as it is."""
 
 
 def state_slots(setup: Setup) -> int:

@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.engines import adapter
 from benchmarks.engines.worker import EngineFailed, Worker
-from benchmarks.engines.workload import NEW_TOKENS, Setup
+from benchmarks.engines.workload import NEW_TOKENS, NoRoom, Setup
 
 Cell = dict[str, Any]
 #: Engines that do their imports ahead of their turn.
@@ -82,7 +82,7 @@ class Benchmark:
 
     def compile(self, setups: list[Setup]) -> None:
         """Fill the compilers' caches for every side and width at once, with a shallow model."""
-        shallow = [replace(s, model="shallow", prefix_cache=False) for s in setups]
+        shallow = [replace(s, model="shallow", prefix_cache=False, whole_gpu=False) for s in setups]
         group = self.fitting(list(dict.fromkeys(shallow)))
         self.start(group, setups)  # whatever fails here fails again, and is reported then
         self.close(group)
@@ -99,13 +99,19 @@ class Benchmark:
                 worker.signal(signal.SIGCONT)
 
     def measure(self, setup: Setup, batch: int) -> Cell:
-        with self.alone(setup):
-            worker = self.workers[setup]
-            rounds = [
-                worker.time(batch, self.new_tokens, self.patience) for _ in range(self.rounds)
-            ]
+        worker, cell = self.workers[setup], {}
+        if worker.room is not None:
+            cell = {"room": worker.room, "batch": min(batch, worker.room), "most_requests": batch}
+        try:
+            with self.alone(setup):
+                rounds = [
+                    worker.time(cell.get("batch", batch), self.new_tokens, self.patience)
+                    for _ in range(self.rounds)
+                ]
+        except NoRoom as error:
+            return cell | {"no_room": str(error)}
         best = max(rounds, key=lambda result: result["tokens_per_second"])
-        return best | {"rounds": [result["tokens_per_second"] for result in rounds]}
+        return cell | best | {"rounds": [result["tokens_per_second"] for result in rounds]}
 
     def cells(self, setups: list[Setup]) -> Iterator[Cell]:
         """A cell for each setup and batch, as soon as it is known. A failure is a result too."""

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.engines import adapter
-from benchmarks.engines.workload import ACTIVE, MODELS, PROMPT_TOKENS, Setup, model_config
+from benchmarks.engines.workload import ACTIVE, MODELS, PROMPT_TOKENS, NoRoom, Setup, model_config
 
 WARM_UP_TOKENS = 24
 
@@ -35,6 +35,8 @@ class Worker:
         variables = {name: value for name, value in os.environ.items() if name != "HYBRIDSTATE"}
         variables |= {"HYBRIDSTATE": "1"} if setup.side == "plugin" else {}
         variables |= {"ADMISSION_FILE": str(self.admission), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        #: How many requests fit, if the engine has sized its own cache.
+        self.room: int | None = None
         self.pipe, theirs = multiprocessing.Pipe()
         with theirs, self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -51,14 +53,16 @@ class Worker:
         self.admission.touch()
 
     def wait_until_warm(self, seconds: float) -> None:
-        self._receive(seconds)
+        self.room = self._receive(seconds)
         if (ACTIVE in self._logged()) != (self.setup.side == "plugin"):
             raise EngineFailed(f'"{ACTIVE}" must be logged by the plugin\'s side alone')
 
     def time(self, batch: int, new_tokens: int, seconds: float) -> dict[str, float]:
         with contextlib.suppress(OSError):  # if it has ended, the reply says so
             self.pipe.send((batch, new_tokens))
-        elapsed, tokens, steps = self._receive(seconds)
+        if isinstance(reply := self._receive(seconds), NoRoom):
+            raise reply
+        elapsed, tokens, steps = reply
         if tokens != batch * new_tokens:
             raise EngineFailed(f"{tokens} tokens came back, not {batch * new_tokens}")
         if any(sign in self._logged() for sign in self.adapter.SMALLER_BATCH):
@@ -94,15 +98,19 @@ def serve(pipe: Connection) -> None:
     generate, chance = adapter(engine).start(setup, model, port), random.Random(0)
     tokens = range(2, min(30000, MODELS[setup.model]["vocab_size"]))
 
-    def timed(batch: int, new_tokens: int) -> tuple[float, int, int]:
+    def timed(batch: int, new_tokens: int) -> tuple[float, int, int] | NoRoom:
         prompts = [chance.choices(tokens, k=PROMPT_TOKENS) for _ in range(batch)]
         start = time.perf_counter()
-        counts = generate(prompts, new_tokens)
+        try:
+            counts = generate(prompts, new_tokens)
+        except NoRoom as error:
+            return error
         return time.perf_counter() - start, *counts
 
+    room = generate.room if setup.whole_gpu else None
     for batch in setup.batches * 2:  # requests that arrive during a compilation batch differently
-        timed(batch, WARM_UP_TOKENS)
-    pipe.send("warm")
+        timed(min(batch, room or batch), WARM_UP_TOKENS)
+    pipe.send(room)
     while True:
         pipe.send(timed(*pipe.recv()))
 

@@ -56,6 +56,10 @@ MODELS = {
 }
 
 
+class NoRoom(Exception):
+    """The engine could not run the whole batch at once. It can still run a smaller one."""
+
+
 def model_config(model: str) -> dict[str, Any]:
     config = MODELS[model]
     period = ["linear_attention"] * 3 + ["full_attention"]
@@ -71,6 +75,8 @@ class Setup:
     prefix_cache: bool
     batches: tuple[int, ...]
     model: str = "9B"
+    #: The engine has the GPU to itself and sizes its own cache, which then limits the batches.
+    whole_gpu: bool = False
 
     @property
     def name(self) -> str:
@@ -84,10 +90,12 @@ def grid(
     caches: Sequence[bool],
     batches: Sequence[int],
     model: str,
+    ring_widths: Sequence[int],
+    whole_gpu: bool = False,
 ) -> list[Setup]:
     """Sides that are compared come together, so a run that is cut short still has ratios."""
     return [
-        Setup(side, width, cache, tuple(batches), model)
+        Setup(side, width, cache, tuple(batches), model, whole_gpu)
         for cache, width, side in itertools.product(caches, widths, sides)
-        if width > 1 or side != "ring"  # that ring is for drafts
+        if side != "ring" or width in ring_widths
     ]

@@ -80,7 +80,8 @@ def test_the_table_has_the_plugins_ratios():
 
 
 def test_sides_differ_only_in_the_ring_and_the_grid_fits_an_h100(tmp_path):
-    setups = workload.grid(workload.SIDES, [4, 8, 1], [False, True], [128, 32, 1], "9B")
+    shapes = workload.SIDES, [4, 8, 1], [False, True], [128, 32, 1]
+    setups = workload.grid(*shapes, "9B", sglang.RING_WIDTHS)
     stock, ring, plugin = map(sglang.options, setups[:3])
     assert stock == plugin
     assert ring == stock | {"enable_linear_replayssm_spec": True} != stock
