@@ -51,6 +51,8 @@ LONG = {
     "max_num_batched_tokens": 2048,
     "hf_overrides": {"max_position_embeddings": 8192},
 }
+#: This is plain torch, so it runs on a GPU too, and needs no flash attention.
+PLAIN_MLA = {"attention_backend": "TRITON_MLA", "attention_config": {"mla_prefill_backend": "CPU"}}
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ SERVING = {
     "nemotron_h": Case("nemotron_h", NGRAM | LONG),
     "granite": Case("granite", LONG),
     "falcon_h1": Case("falcon_h1", NGRAM | LONG),
-    "kimi_linear": Case("kimi_linear", NGRAM | LONG | {"attention_backend": "TRITON_MLA"}),
+    "kimi_linear": Case("kimi_linear", NGRAM | LONG | PLAIN_MLA),
     "measured": Case(QWEN, MTP | MEASURED),
     "profiled": Case(QWEN, MTP | PROFILED),
 }
