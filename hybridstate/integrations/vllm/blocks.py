@@ -42,7 +42,7 @@ def advance(
 ) -> tuple[Places, Move, Tensor]:
     """The places of rows that end at the lengths `ends`, how to get there, and their columns.
 
-    A request that has no state yet has the column -1, and so has a row of padding.
+    A request that has no state yet has the old column -1. Padding has block 0 in every column.
     """
     rows, columns = len(ends), (ends - 1) // block_size
     wanted = torch.stack([columns, columns - 1, old_columns], 1).long().clamp_(min=0)

@@ -71,7 +71,7 @@ class VLLMCacheManager(SlotCacheManager):
         windows, states = zip(*(layer.kv_cache for layer in self.layers), strict=True)
         conv = windows if is_conv_state_dim_first() else [window.mT for window in windows]
         self.bind(conv, states, groups=[groups[name] for name in self.numbers])
-        self.warmup()
+        self.warmup(layers=False)  # capturing vLLM's graphs compiles the layers' kernels
 
     def check(self, *, wait: bool = True) -> None:
         # Reporting a fault clears it, perhaps before the faulty step's tokens are handed on.

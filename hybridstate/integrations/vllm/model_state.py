@@ -121,9 +121,8 @@ class RingModelState(MambaHybridModelState):
         if not any(recurrent):  # the batch is a drafter's, or it profiles attention
             return metadata
         is_served, self._served, self._begun = self._served is batch, None, None
-        # A request that is not in the batch has row 0 here, and padding ignores its ring.
         rings = batch.idx_mapping
-        if padding := batch.num_reqs_after_padding - batch.num_reqs:
+        if padding := batch.num_reqs_after_padding - batch.num_reqs:  # whose rings are ignored
             rings = torch.nn.functional.pad(rings, (0, padding))
         places = self._find_places(batch, rings, [block_tables[n] for n in ids], is_served)
         # vLLM sorts the short rows to the front.

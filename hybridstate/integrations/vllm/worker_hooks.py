@@ -7,12 +7,13 @@ from typing import Any
 from hybridstate.integrations.vllm.model_state import RingModelState
 from hybridstate.integrations.vllm.wrapping import around
 
-SHAPES = "vllm.model_executor.layers.mamba.mamba_utils.MambaStateShapeCalculator"
 
-
-@around(f"{SHAPES}.gated_delta_net_state_shape")
-@around(f"{SHAPES}.mamba2_state_shape")
-@around(f"{SHAPES}.kda_state_shape")
+@around(
+    "vllm.model_executor.layers.mamba.mamba_utils.MambaStateShapeCalculator"
+    ".gated_delta_net_state_shape"
+)
+@around("vllm.model_executor.layers.mamba.mamba_utils.MambaStateShapeCalculator.mamba2_state_shape")
+@around("vllm.model_executor.layers.mamba.mamba_utils.MambaStateShapeCalculator.kda_state_shape")
 def leave_drafts_out(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """vLLM would lengthen each window by the draft tokens, which are in the ring instead."""
     call = inspect.signature(original).bind(*args, **kwargs)

@@ -163,8 +163,9 @@ AROUND_TEXT = {
 }
 #: vLLM's block has as many tokens as fill the bytes of one state. With these heads, that is 64.
 WIDE = {"num_attention_heads": 9, "num_key_value_heads": 9}
-CONFIGS |= {f"{name}_wide": CONFIGS[name] | WIDE for name in ("qwen3_5", "qwen3_next", "dflash")}
-TARGETS = [name for name in CONFIGS if not name.startswith("dflash")]
+for narrow in ("qwen3_5", PUBLISHED, "qwen3_next", "dflash"):
+    CONFIGS[f"{narrow}_wide"] = CONFIGS[narrow] | WIDE
+TARGETS = [name for name in CONFIGS if not name.startswith(("dflash", f"{PUBLISHED}_"))]
 
 
 def short_chunks(config):
@@ -262,7 +263,7 @@ def save(name, folder, dtype="float16"):
     elif name == "kimi_linear":  # transformers saves dense layers under the sparse ones' name
         weights = {key.replace("block_sparse_moe", "mlp"): w for key, w in weights.items()}
     config = CONFIGS[name] | {"dtype": dtype}
-    if name == PUBLISHED:
+    if name.startswith(PUBLISHED):
         weights = {re.sub(r"^model\.", "model.language_model.", k): w for k, w in weights.items()}
         del config["architectures"]
         config = AROUND_TEXT | {"dtype": dtype, "text_config": config}

@@ -97,6 +97,7 @@ SERVING = {
     "synchronous": Case(QWEN, MTP | {"async_scheduling": False, "enforce_eager": True}),
     "turned_windows": Case(QWEN, MTP, {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}),
     "bfloat16": Case(QWEN, MTP, dtype="bfloat16"),
+    "published_layout": Case("qwen3_5_published_wide", MTP | {"language_model_only": True}),
     "qwen3_next": Case("qwen3_next_wide", MTP),
     "nemotron_h": Case("nemotron_h", NGRAM | LONG),
     "granite": Case("granite", LONG),

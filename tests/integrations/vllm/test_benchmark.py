@@ -1,0 +1,75 @@
+"""vLLM's side of the benchmark of whole engines, with a stand-in for the engine."""
+
+import json
+import os
+
+import benchmarks.engines.__main__ as command
+from benchmarks.engines import device_code, inside, vllm, workload
+
+#: As much of vLLM as the benchmark uses. The plugin's side has room for 6 requests, not 2.
+STAND_IN = """
+import os
+from types import SimpleNamespace as Fields
+
+SamplingParams = Fields
+
+class LLM:
+    def __init__(self, model, **options):
+        print("hybridstate is active" * ("HYBRIDSTATE" in os.environ))
+        self.room = 6.5 if "HYBRIDSTATE" in os.environ else 2.5
+        self.scheduler = Fields(schedule=self.schedule)
+        self.llm_engine = Fields(
+            vllm_config=Fields(cache_config=Fields(kv_cache_max_concurrency=self.room)),
+            engine_core=Fields(engine_core=Fields(scheduler=self.scheduler)),
+        )
+
+    def schedule(self, count):
+        return Fields(num_scheduled_tokens=range(min(count, int(self.room))), preempted_req_ids=())
+
+    def generate(self, prompts, sampling, use_tqdm):
+        for _ in range(sampling.max_tokens // 3):
+            self.scheduler.schedule(len(prompts))
+        return [Fields(outputs=[Fields(token_ids=[0] * sampling.max_tokens)])] * len(prompts)
+"""
+
+
+def cells_of(flags, folder, monkeypatch):
+    (folder / "vllm.py").write_text(STAND_IN)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), str(inside.ROOT)]))
+    common = "time vllm --tiny --widths 4 --prefix-cache off --new-tokens 30 --gibibytes 20"
+    assert command.main([*f"{common} {flags}".split(), "--out", str(folder / "out.json")]) == 0
+    return json.loads((folder / "out.json").read_text())["cells"]
+
+
+def test_a_batch_without_room_is_not_timed_and_smaller_ones_are(tmp_path, monkeypatch, capsys):
+    cells = {(c["side"], c["batch"]): c for c in cells_of("--batches 4 1", tmp_path, monkeypatch)}
+    assert "at most 2 requests" in cells.pop(("stock", 4))["no_room"]
+    assert [cell["tokens_per_step"] for cell in cells.values()] == [3, 3, 3]
+    assert "| off | 4 | 4 | no room |  | " in capsys.readouterr().out
+
+
+def test_on_a_whole_gpu_each_side_runs_its_own_largest_batch(tmp_path, monkeypatch, capsys):
+    cells = cells_of("--batches 5 --whole-gpu", tmp_path, monkeypatch)
+    found = [(cell["side"], cell["room"], cell["batch"]) for cell in cells]
+    assert found == [("plugin", 6, 5), ("stock", 2, 2)]
+    assert "| off | 4 | stock | 5 | 2 | 2 | " in capsys.readouterr().out
+
+
+def test_sides_differ_only_in_their_cache_and_the_grid_fits_an_h100():
+    shapes = workload.SIDES, [1, 4, 8], [False, True], [128, 32, 1]
+    setups = workload.grid(*shapes, "9B", vllm.RING_WIDTHS)
+    assert [setup.width for setup in setups if setup.side == "ring"] == [1, 1]
+    stock, ring, plugin, stock4, plugin4 = (
+        vllm.options(setup) | {"kv_cache_memory_bytes": None} for setup in setups[:5]
+    )
+    assert (stock, stock4) == (plugin, plugin4)
+    assert ring == stock | {"use_replayssm": True} != stock
+    assert max(map(vllm.gibibytes, setups)) < 78
+
+
+def test_packing_keeps_the_code_that_an_h100_would_load():
+    ampere, hopper = (device_code.Entry(device_code.MACHINE_CODE, n, b"x" * n) for n in (80, 90))
+    old_ptx, new_ptx = (device_code.Entry(device_code.PTX, n, b"x" * n) for n in (80, 100))
+    assert device_code.needed([ampere, old_ptx, hopper]) == [hopper]
+    assert device_code.needed([ampere, old_ptx, new_ptx]) == [old_ptx]
+    assert device_code.needed([new_ptx, ampere]) == [ampere]
