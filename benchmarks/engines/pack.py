@@ -1,4 +1,4 @@
-"""Pack an engine's wheels into one archive under 50 MiB, for Python 3.12, torch 2.11 and an H100.
+"""Pack an engine's wheels into one archive under 60 MiB, for Python 3.12, torch 2.11 and an H100.
 
 The archive is for a machine with no network. Keep it out of git.
 """

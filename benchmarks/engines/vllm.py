@@ -21,11 +21,15 @@ WHEELS = """
     pybase64==1.5.3 pydantic==2.14.4 pydantic-core==2.50.5 pydantic-extra-types==2.11.1
     python-json-logger==4.2.0 python-multipart==0.0.37 pyzmq==27.3.0 referencing==0.37.0
     rpds-py==2026.9.1 setproctitle==1.3.8 sniffio==1.3.1 starlette==1.11.2 truststore==0.10.5
-    typing-inspection==0.4.5 uvicorn==0.58.0 xgrammar==0.2.9
+    typing-inspection==0.4.5 uvicorn==0.58.0 xgrammar==0.2.9 jmespath==1.1.0 watchfiles==1.3.0
+    model-hosting-container-standards==0.1.16 prometheus-fastapi-instrumentator==8.1.0
 """
 LEFT_OUT = (
     "vllm/_deepselect*.so",
     "vllm/_flash*.so",
+    "vllm/cumem_allocator*.so",
+    "vllm/fs_io*.so",
+    "vllm/spinloop*.so",
     "vllm/vllm_flash_attn/*.so",
     "vllm/vllm-rs",
     "vllm/third_party/deep_gemm/*",

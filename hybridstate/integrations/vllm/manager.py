@@ -59,7 +59,7 @@ class VLLMCacheManager(SlotCacheManager):
         super().__init__(config, device, backend="triton", first_slot=1, max_groups=self.max_groups)
         self.layers = layers
         self.numbers = {layer.prefix: number for number, layer in enumerate(layers)}
-        self._has_failed = False
+        self._fault = ""
 
     def bind_pages(self, groups: Mapping[str, int]) -> None:
         """Adopt the views of vLLM's pages that the layers hold. `groups` is by layer name."""
@@ -74,13 +74,18 @@ class VLLMCacheManager(SlotCacheManager):
         self.warmup(layers=False)  # capturing vLLM's graphs compiles the layers' kernels
 
     def check(self, *, wait: bool = True) -> None:
-        # Reporting a fault clears it, perhaps before the faulty step's tokens are handed on.
-        self._has_failed |= bool(self._alarm[0])
-        super().check(wait=wait)
+        """Reporting a fault clears it, perhaps before the faulty step's tokens are handed on."""
+        if self._alarm[0]:  # The other thread may look before the cause is known.
+            self._fault = "a step has reported a fault"
+        try:
+            super().check(wait=wait)
+        except StepError as error:
+            self._fault = str(error)
+            raise
 
     def require_no_fault(self) -> None:
         """`check(wait=False)` for the thread that hands tokens on, beside the one that steps."""
         if self._alarm[0]:
             self.check()
-        if self._has_failed:
-            raise StepError("a step has reported a fault, so its tokens are not handed on")
+        if self._fault:
+            raise StepError(self._fault)

@@ -72,8 +72,10 @@ def spoil(fault):
     def short_promote(self, step, counts):
         return promote(self, step, torch.where(counts > 1, counts - 1, counts))
 
-    def early_checkpoint(*arguments, checkpoint_positions, **options):
-        return begin_step(*arguments, checkpoint_positions=checkpoint_positions - 1, **options)
+    def early_checkpoint(self, slots, rings, lengths, width, *, checkpoint_positions, **options):
+        # A checkpoint that was left out altogether would be reported.
+        early = checkpoint_positions - (checkpoint_positions - 1 > lengths).long()
+        return begin_step(self, slots, rings, lengths, width, checkpoint_positions=early, **options)
 
     if fault == "short_promote":
         SlotCacheManager.promote = short_promote

@@ -119,7 +119,7 @@ def test_a_fault_holds_tokens_back_even_after_the_next_step_has_reported_it(load
     cache.begin_step(*beyond_the_pools)
     with pytest.raises(StepError, match="ring 0"):
         cache.begin_step(*beyond_the_pools)
-    with pytest.raises(StepError, match="not handed on"):
+    with pytest.raises(StepError, match="ring 0"):
         cache.require_no_fault()
 
 
