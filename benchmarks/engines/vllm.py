@@ -45,6 +45,7 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_DEEP_GEMM": "0",
+    "VLLM_KIMI_K3_GEMM_AR": "0",
 }
 DISTRIBUTIONS = ("vllm",)
 #: vLLM logs nothing when it does not run the whole batch at once, so `Engine` looks for itself.
@@ -53,6 +54,8 @@ SMALLER_BATCH = ()
 RING_WIDTHS = (1,)
 #: The length of the requests by which vLLM says how many fit.
 MAX_LENGTH = 1024
+#: The most that one of a request's states takes, and one block of its attention, with padding.
+REQUEST_GIBIBYTES = {"9B": (0.062, 0.04), "shallow": (0.01, 0.006), "tiny": (0.001, 0.001)}
 #: What an H100 has left for the cache beside the 9B model.
 MOST_CACHE_GIBIBYTES = 52
 
@@ -65,9 +68,7 @@ def finish_packing(site: Path) -> None:
 
 def cache_gibibytes(setup: Setup) -> float:
     """Enough for the batch, whose requests each fill less than one block of attention."""
-    state, attention = {"9B": (0.062, 0.022), "shallow": (0.008, 0.006)}.get(
-        setup.model, (1e-3,) * 2
-    )
+    state, attention = REQUEST_GIBIBYTES[setup.model]
     states = setup.width if setup.side == "stock" else 1 + (setup.side == "ring") / 4
     return min((max(setup.batches) + 8) * (states * state + attention), MOST_CACHE_GIBIBYTES)
 
