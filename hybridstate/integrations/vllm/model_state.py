@@ -1,5 +1,6 @@
 """vLLM's state of a hybrid model, with each batch begun and committed by the manager."""
 
+import logging
 import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -22,7 +23,6 @@ from hybridstate.managers import SlotStep
 
 Tensor = torch.Tensor
 logger = init_logger("vllm.hybridstate")  # vLLM shows only the loggers below its own
-logger.setLevel("INFO")
 
 
 class Begun(NamedTuple):
@@ -63,7 +63,10 @@ class RingModelState(MambaHybridModelState):
         self._begun: Begun | None = None
         self.instances.add(self)
         config = self.cache.config
-        logger.info(active_line(config, self.cache.plan(config, self.cache.max_groups), "vLLM"))
+        # This line is the proof that the plugin runs, so a log of warnings alone has it too.
+        level = logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING
+        plan = self.cache.plan(config, self.cache.max_groups)
+        logger.log(level, active_line(config, plan, "vLLM"))
 
     def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
         super().initialize_kv_cache(kv_cache_config, block_tables)
