@@ -9,6 +9,7 @@ import torch
 
 from benchmarks import accuracy
 from hybridstate import Extend, RequestState, Verify
+from hybridstate.kernels.backend import backend_of
 from hybridstate.testing import workloads
 from hybridstate.testing.driver import Driver
 from tests.harness.catalogue import COMMON, CONFIGS, RINGS, UNUSUAL, cases
@@ -86,13 +87,13 @@ def test_a_window_whose_log_decay_sums_below_minus_1000(case):
 @cases("gdn", "kda", interpret=["kda"])
 def test_the_cursor_one_short_breaks_the_contract(case, monkeypatch):
     cache = case()
-    accept = cache.buffers.kernels.accept
+    accept = backend_of(cache.buffers).accept
 
     def one_short(buffers, rows, accepted):
         accept(buffers, rows, accepted)
         buffers["committed"].sub_(1).clamp_(min=0)
 
-    monkeypatch.setattr(cache.buffers.kernels, "accept", one_short)
+    monkeypatch.setattr(backend_of(cache.buffers), "accept", one_short)
     driver = Driver(cache)
     driver.allocate("a")
     driver.step([Verify("a", 4)], [3])
@@ -103,13 +104,13 @@ def test_the_cursor_one_short_breaks_the_contract(case, monkeypatch):
 @cases(*RINGS)
 def test_ignoring_the_low_parts_breaks_the_contract(case, monkeypatch):
     cache = case()
-    verify = cache.buffers.kernels.verify
+    verify = backend_of(cache.buffers).verify
 
     def high_parts_only(buffers, *arguments):
         verify(buffers, *arguments)
         buffers["ring_d"].copy_(buffers["ring_d"].bfloat16())
 
-    monkeypatch.setattr(cache.buffers.kernels, "verify", high_parts_only)
+    monkeypatch.setattr(backend_of(cache.buffers), "verify", high_parts_only)
     driver = Driver(cache)
     driver.allocate("a")
     with pytest.raises(AssertionError, match="contract"):
