@@ -21,14 +21,19 @@ def compiled_after(warm_up, monkeypatch):
 
 
 def _watch_compiler(monkeypatch):
-    from triton import knobs
     from triton.runtime.jit import JITFunction
 
     for kernel in gc.get_objects():  # Forget what earlier tests compiled.
         if type(kernel) is JITFunction:
             kernel.device_caches.clear()
-    compiled = []
-    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job["repr"]))
+    do_compile, compiled = JITFunction._do_compile, []
+
+    def watched(kernel, form, *arguments):
+        compiled.append((kernel.fn.__qualname__, form))
+        return do_compile(kernel, form, *arguments)
+
+    # Triton's own hooks write each constexpr as JSON, and fail on a `Shape`.
+    monkeypatch.setattr(JITFunction, "_do_compile", watched)
     return compiled
 
 

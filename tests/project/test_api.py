@@ -34,7 +34,7 @@ HANDED_OUT = {"Frame", "Offloaded", "Request", "Rows", "SlotStep", "Step"}
 #: Members that the package shares between its own modules.
 INTERNAL = {
     "Buffers": {"index_of", "launched", "mixer", "prepared", "replacing"},
-    "CachedModel": {"check_prompt", "watch"},
+    "CachedModel": {"check_prompt", "source", "watch"},
     "Request": {"keep_at"},
     "Mixer": {
         "channel_decay",
