@@ -26,7 +26,7 @@ def _watch_compiler(monkeypatch):
     for kernel in gc.get_objects():  # Forget what earlier tests compiled.
         if type(kernel) is JITFunction:
             kernel.device_caches.clear()
-    do_compile, compiled = JITFunction._do_compile, []
+    do_compile, compiled = JITFunction._do_compile, []  # noqa: SLF001
 
     def watched(kernel, form, *arguments):
         compiled.append((kernel.fn.__qualname__, form))

@@ -1,6 +1,6 @@
 """Judge the files that engines left in a folder. It needs neither a GPU nor the engine.
 
-The engines' prompt kernels refuse float32, so a near tie may fall either way. Each answer is
+The engines run these models in 16 bits, so a near tie may fall either way. Each answer is
 therefore read back through transformers in float32, which says how likely each token should be.
 """
 

@@ -63,7 +63,7 @@ class Case:
     options: dict = field(default_factory=dict)
     environment: dict = field(default_factory=dict)
     draft: str | None = None
-    #: SGLang's prompt kernels refuse float32, and this is the next finest.
+    #: SGLang does not run these models in float32, and this is the next finest.
     dtype: str = "float16"
     plugin: bool = True
     #: A fault that `probe.py` puts into every promote.
