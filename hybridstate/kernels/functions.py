@@ -78,7 +78,7 @@ def begin(
     check_tensor("slots", slots, (count,), INDEX_DTYPES, device)
     rings = slots if rings is None else rings
     check_tensor("rings", rings, (count,), INDEX_DTYPES, device)
-    may_prompt = final is not False
+    may_prompt, width = final is not False, config.max_width
     if not isinstance(widths, Tensor):
         widest = config.max_step_tokens if may_prompt else config.max_width
         width = whole_number("widths", widths, 0, widest, StepError)
@@ -100,7 +100,7 @@ def begin(
 
     staged = _describe(buffers, slots, rings, widths.long(), final, num_tokens)
     kinds = table.WINDOWS | (table.PROMPT if may_prompt else 0)
-    rows = Rows(torch.empty_like(staged[1:]), num_tokens, kinds, count if may_prompt else 0)
+    rows = Rows(torch.empty_like(staged[1:]), num_tokens, kinds, count * may_prompt, widest=width)
     backend_of(buffers).begin(buffers, staged, rows, False)
     if parents is not None:
         rows = rows._replace(trees=True)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from hybridstate.config import MAX_WIDTH
 from hybridstate.memory import ROW_FIELDS
 
 KIND = 0
@@ -111,6 +112,8 @@ class Rows(NamedTuple):
     num_prompts: int = 0
     trees: bool = False
     checkpoints: bool = False
+    #: No row is wider than this. A narrow step gets a kernel that is made for narrow windows.
+    widest: int = MAX_WIDTH
 
 
 class Accepted(NamedTuple):

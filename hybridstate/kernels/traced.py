@@ -77,7 +77,7 @@ def trace(
             kinds.append(Argument.ROWS.value)
             state.append(value.table)
             numbers += [value.num_tokens, value.kinds, value.num_prompts]
-            numbers += [int(value.trees), int(value.checkpoints)]
+            numbers += [int(value.trees), int(value.checkpoints), value.widest]
         elif isinstance(value, int):
             kinds.append(Argument.INTEGER.value)
             numbers.append(value)
@@ -117,7 +117,7 @@ def _call(
     unpack: dict[int, Callable[[], Any]] = {
         Argument.TENSOR: lambda: next(inputs),
         Argument.WEIGHTS: lambda: MixerWeights(*itertools.islice(inputs, 5)),
-        Argument.ROWS: lambda: Rows(next(held), *itertools.islice(sizes, 5)),
+        Argument.ROWS: lambda: Rows(next(held), *itertools.islice(sizes, 6)),
         Argument.INTEGER: lambda: next(sizes),
         Argument.REAL: lambda: real,
         Argument.OWNER: lambda: _owners[int(next(held))],

@@ -166,6 +166,7 @@ class SlotCacheManager:
                 count * has_prompts,
                 has_trees,
                 marks[0] is not None,
+                width,
             )
             for fields in tables.fields
         ]

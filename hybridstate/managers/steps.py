@@ -71,7 +71,7 @@ class Steps:
             )
         rows[:, table.KIND] = table.PADDING
         checkpoints = checkpoints or config.checkpoint_interval is not None
-        launch = Rows(rows, num_rows * width, table.WINDOWS, 0, trees, checkpoints)
+        launch = Rows(rows, num_rows * width, table.WINDOWS, 0, trees, checkpoints, width)
         frame = FrameRecord(self._buffers, self._guard, launch, width)
         frame.step.fill(0, self.packer.pack(()), launch, None)
         self._frame_rows_used += num_rows
@@ -127,7 +127,9 @@ class Steps:
             self._filled_for[lane] = serial
             marked = bool(packed.checkpoints) or buffers.config.checkpoint_interval is not None
             rows, trees = self._tables[lane][:count], bool(packed.trees)
-            launch = Rows(rows, sizes.num_tokens, sizes.kinds, sizes.num_prompts, trees, marked)
+            launch = Rows(
+                rows, sizes.num_tokens, sizes.kinds, sizes.num_prompts, trees, marked, sizes.widest
+            )
         else:
             step, count, lane, launch = frame.step, frame.num_rows, None, frame.launch
         staged, fields = self._staging.acquire()
