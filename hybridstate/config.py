@@ -52,8 +52,8 @@ class CacheConfig:
     _: KW_ONLY
     #: With 16-bit activations, False trades exactness (to 5e-3) for bytes and speed.
     low_parts: bool = True
-    #: Tokens that a ring holds between folds: by default twice `max_width`, and at least 16.
-    #: Every fold rounds the state, so for int8 the default is at least 32.
+    #: Tokens that a ring holds between folds. By default it has room for a draft and for as many
+    #: tokens again, up to 16, and holds at least 16: or 32 for int8, which every fold rounds.
     history: int = _DERIVED
     #: States in the pool: by default one per request and one per checkpoint.
     num_slots: int = _DERIVED
@@ -88,7 +88,10 @@ class CacheConfig:
         if self.checkpoint_interval is not None:
             self._set_size("checkpoint_interval", self.max_width, MAX_LENGTH)
         self._derive(
-            history=max(32 if self.state_dtype == torch.int8 else 16, 2 * self.max_width),
+            history=max(
+                32 if self.state_dtype == torch.int8 else 16,
+                self.max_width + min(self.max_width, 16),
+            ),
             num_slots=self.max_requests + self.num_checkpoints,
             max_step_tokens=max(8192, self.max_requests * self.max_width),
         )

@@ -120,6 +120,11 @@ def prompt_chunk(config: Sizes) -> int:
     return 16 if mixer and (mixer.channel_decay or mixer.gates.overshoots) else 32
 
 
+def readable_history(config: Sizes) -> int:
+    """The most tokens that a step reads from a ring. A ring that holds more is folded first."""
+    return max(16, config.history - config.max_width)
+
+
 def has_low_parts(config: Sizes) -> bool:
     return config.low_parts or config.dtype == torch.float32
 

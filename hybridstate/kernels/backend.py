@@ -52,11 +52,11 @@ class Backend(Protocol):
         weights: MixerWeights,
         inputs: LayerInputs,
         out: Tensor,
-        after_convolve: bool,
+        x: Tensor | None,
     ) -> None:
         """Run the recurrence for rows of at most `max_width` tokens.
 
-        With `after_convolve`, the launch before it was our convolution, which it may overlap.
+        With `x`, convolve it first. The q, k and v of `inputs` are then room for the results.
         """
 
     def prefill(

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,16 @@ from hybridstate.kernels import hardware
 from hybridstate.kernels.traced import handle_of
 from hybridstate.memory import BufferSpec, MemoryPlan
 from hybridstate.mixers import Mixer
+
+
+@dataclass
+class Notes:
+    """What a cache's buffers share with those that are made from them by `replacing`."""
+
+    #: Whether `forward` must leave all of q, k and v in the workspace, for the oracle.
+    shows_convolved: bool = False
+    #: The stream and the layer of the last launch, if that was a verify in a graph's capture.
+    captured_verify: tuple[torch.cuda.Stream, int] | None = None
 
 
 class Buffers:
@@ -43,6 +54,7 @@ class Buffers:
         self.prepared: Any = None
         #: The compiled kernels of its recent launches.
         self.launched: dict[tuple, Any] = {}
+        self.notes = Notes()
         self._tensors: dict[str, torch.Tensor] = {}
         plan = self._plan()
         # Tensors made in inference mode could not be written outside it.

@@ -45,14 +45,20 @@ def warm_layer(buffers: Buffers, rows: Rows) -> None:
     )
     gate = memory[: mixer.value_heads * mixer.decay_dim]
     weights = MixerWeights(memory.view(mixer.conv_dim, -1), gate, gate)
-    # The form of verify follows the batch size, in ranges that are wider than these steps.
-    sizes = {min(int(1.25**step), config.max_requests) for step in range(32)}
-    batches = [rows._replace(table=rows.table.expand(size, -1)) for size in sorted(sizes)]
+    # The form of verify follows the step's size and width, in ranges wider than these steps.
+    sizes = sorted({min(2**power, config.max_requests) for power in range(16)})
+    widths = sorted({min(2**power, config.max_width) for power in range(2, 6)})
+    batches = [
+        rows._replace(table=rows.table.expand(size, -1), widest=widest)
+        for size in sizes
+        for widest in widths
+    ]
     for offset in (0, 1):
         x = memory[None, offset:][:, : mixer.conv_dim]
         inputs = (*mixer.split(x), gate[None], gate[None])
         backend.convolve(buffers, 0, rows, weights, x, x)
         for batch in batches:
-            backend.verify(buffers, 0, batch, weights, inputs, inputs[2], False)
+            for unconvolved in (x, None):
+                backend.verify(buffers, 0, batch, weights, inputs, inputs[2], unconvolved)
         for batch in (rows, rows._replace(checkpoints=True)):
             backend.prefill(buffers, 0, batch, weights, inputs, inputs[2])

@@ -51,7 +51,7 @@ def verify(
     """The recurrence for rows of at most `max_width` tokens. Other outputs are not written."""
     if torch.compiler.is_compiling():
         return trace("verify", (buffers, layer, rows, weights, q, k, v, a, b), v.shape, out)
-    return recur(buffers, layer, _only(rows, table.WINDOWS), weights, q, k, v, a, b, out)
+    return recur(buffers, layer, rows.only(table.WINDOWS), weights, q, k, v, a, b, out)
 
 
 @traceable
@@ -71,11 +71,7 @@ def prefill(
     """The recurrence for final rows longer than `max_width`. Other outputs are not written."""
     if torch.compiler.is_compiling():
         return trace("prefill", (buffers, layer, rows, weights, q, k, v, a, b), v.shape, out)
-    return recur(buffers, layer, _only(rows, table.PROMPT), weights, q, k, v, a, b, out)
-
-
-def _only(rows: Rows, kinds: int) -> Rows:
-    return rows._replace(kinds=rows.kinds & kinds)
+    return recur(buffers, layer, rows.only(table.PROMPT), weights, q, k, v, a, b, out)
 
 
 def recur(
@@ -95,7 +91,7 @@ def recur(
     check_heads(buffers, rows.num_tokens, q, k, v)
     check_gates(buffers, rows.num_tokens, weights, a, b)
     out = output(buffers, out, v.shape, (q, k, v, a) if b is None else (q, k, v, a, b))
-    _recur(buffers, index, rows, weights, (q, k, v, a, b), out, after_convolve=False)
+    _recur(buffers, index, rows, weights, (q, k, v, a, b), out, None)
     return out
 
 
@@ -117,8 +113,7 @@ def forward(
     out = output(buffers, out, shape, (x, a) if b is None else (x, a, b))
     if tokens:
         mixed = buffers["convolved"][:tokens]
-        backend_of(buffers).convolve(buffers, index, rows, weights, x, mixed)
-        _recur(buffers, index, rows, weights, (*mixer.split(mixed), a, b), out, after_convolve=True)
+        _recur(buffers, index, rows, weights, (*mixer.split(mixed), a, b), out, x)
     return out
 
 
@@ -129,9 +124,14 @@ def _recur(
     weights: MixerWeights,
     inputs: LayerInputs,
     out: Tensor,
-    after_convolve: bool,
+    x: Tensor | None,
 ) -> None:
+    """With `x`, the q, k and v of `inputs` are parts of the workspace, yet to be filled."""
+    backend = backend_of(buffers)
     if rows.num_tokens and rows.kinds & table.WINDOWS:
-        backend_of(buffers).verify(buffers, index, rows, weights, inputs, out, after_convolve)
+        backend.verify(buffers, index, rows, weights, inputs, out, x)
     if rows.num_tokens and rows.kinds & table.PROMPT:
-        backend_of(buffers).prefill(buffers, index, rows, weights, inputs, out)
+        if x is not None:
+            mixed = buffers["convolved"][: len(x)]
+            backend.convolve(buffers, index, rows.only(table.PROMPT), weights, x, mixed)
+        backend.prefill(buffers, index, rows, weights, inputs, out)

@@ -115,6 +115,9 @@ class Rows(NamedTuple):
     #: No row is wider than this. A narrow step gets a kernel that is made for narrow windows.
     widest: int = MAX_WIDTH
 
+    def only(self, kinds: int) -> "Rows":
+        return self._replace(kinds=self.kinds & kinds)
+
 
 class Accepted(NamedTuple):
     """What a commit keeps. Each tensor is optional, but for one of `counts` and `leaves`."""

@@ -89,6 +89,7 @@ class Driver:
         every_token: bool = False,
     ) -> None:
         self.cache, self.config, self._seed = cache, cache.config, seed
+        cache.buffers.notes.shows_convolved = True
         self._edit_tokens, self._every_token = edit_tokens, every_token
         generator = torch.Generator().manual_seed(seed)
         #: By layer number, on the cache's device.

@@ -61,6 +61,7 @@ class SlotDriver:
 
     def __init__(self, cache: SlotCacheManager, seed: int = 0) -> None:
         self.cache, self.config, self.pools = cache, cache.config, SlotPools(cache)
+        cache.buffers.notes.shows_convolved = True
         self._generator = torch.Generator().manual_seed(seed)
         self._mixer, self._padding_slot = cache.buffers.mixer, cache.buffers.first_slot - 1
         drawn = [

@@ -4,8 +4,8 @@ python -m tests.kernels.compile_kernels --help
 """
 
 import argparse
+import contextlib
 import json
-import re
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -49,14 +49,9 @@ def make_config(options):
     )
 
 
-def waiting_loads(ttgir):
-    """How many loads in loops with a product are not copied ahead, so that the loop waits."""
-    loops = re.findall(r"^( +)[^\n]*scf\.for(.*?)^\1}", ttgir, re.MULTILINE | re.DOTALL)
-    return sum(body.count("tt.load") for _, body in loops if re.search(r"tt\.dot|_dot", body))
-
-
-def compile_all(target, config, every_form=False):
-    """Each kernel's most shared memory, and the waiting loads in its first form."""
+@contextlib.contextmanager
+def pretend_gpu(target, run):
+    """Caches on the CPU take Triton's back end for this target, and `run` gets their launches."""
     capability = int(target[3:]) if target.startswith("sm_") else None
     gpu = GPUTarget("cuda", capability, 32) if capability else GPUTarget("hip", target, 64)
     triton.runtime.driver.set_active(
@@ -66,27 +61,32 @@ def compile_all(target, config, every_form=False):
             get_current_stream=lambda device: 0,
         )
     )
-    shared, waiting, run = {}, {}, triton.runtime.JITFunction.run
+    with (
+        mock.patch.object(triton.runtime.JITFunction, "run", run),
+        mock.patch("hybridstate.kernels.buffers._choose_backend", return_value="triton"),
+        mock.patch("hybridstate.kernels.hardware.describe", return_value=Hardware(capability, 132)),
+    ):
+        yield
+
+
+def compile_all(target, config, every_form=False):
+    """Each kernel's most shared memory."""
+    shared, run = {}, triton.runtime.JITFunction.run
 
     def only_compile(kernel, *arguments, **options):
         name = kernel.__name__
         if every_form or name not in shared:
             compiled = run(kernel, *arguments, **options | {"warmup": True})
-            assert compiled.asm["cubin" if capability else "hsaco"]
+            assert compiled.asm["cubin" if target.startswith("sm_") else "hsaco"]
             shared[name] = max(compiled.metadata.shared, shared.get(name, 0))
-            waiting.setdefault(name, waiting_loads(compiled.asm["ttgir"]))
 
-    with (
-        mock.patch.object(triton.runtime.JITFunction, "run", only_compile),
-        mock.patch("hybridstate.kernels.buffers._choose_backend", return_value="triton"),
-        mock.patch("hybridstate.kernels.hardware.describe", return_value=Hardware(capability, 132)),
-    ):
+    with pretend_gpu(target, only_compile):
         for rollback in ("ring", "snapshot") if config.state_dtype.is_floating_point else ("ring",):
             HybridCacheManager(replace(config, rollback=rollback), "cpu").warmup(heads=8)
         on_slots, pools = SlotCacheManager(config, "cpu"), Buffers(config, "cpu")
         on_slots.bind(pools["conv"], pools["ssm"])
         on_slots.warmup()
-    return {"shared": shared, "waiting_loads": waiting}
+    return shared
 
 
 if __name__ == "__main__":

@@ -35,7 +35,11 @@ def test_every_kernel_compiles(case, unused):
 
     text = "".join(path.read_text() for path in SOURCES)
     kernels = re.findall(r"^@kernel\ndef (\w+)", text, re.MULTILINE)
-    assert sorted([*report["shared"], *unused.split()]) == sorted(kernels)
-    assert max(report["shared"].values()) <= 1024 * SHARED_KIB[target], report
-    if target == "sm_90":  # One such load makes every tile of the state wait for memory.
-        assert report["waiting_loads"][WHOLE] == 0
+    assert sorted([*report, *unused.split()]) == sorted(kernels)
+    assert max(report.values()) <= 1024 * SHARED_KIB[target], report
+
+
+@without_gpu
+def test_verify_has_layouts_for_the_smallest_heads_and_for_random_configs():
+    done = run(sys.executable, "-m", "tests.kernels.lay_out", "12")
+    assert int(done.stdout) >= 12

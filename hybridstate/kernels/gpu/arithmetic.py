@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.language.target_info import is_cuda
+
+from hybridstate.kernels.gpu.layouts import arranged, full, is_bulky, layout_of, parked, turned
+from hybridstate.kernels.gpu.pieces import beside, resized
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -87,7 +92,41 @@ def ones_where(mask: tl.tensor) -> Parts:
 def transposed(parts: Parts) -> Parts:
     result: tl.tuple = ()
     for i in tl.static_range(len(parts.terms)):
-        result += (tl.trans(parts.terms[i]),)
+        result += (turned(parts.terms[i]),)
+    return Parts(result, parts.end)
+
+
+@triton.jit
+def as_factor(parts: Parts, LAYOUT: tl.constexpr) -> Parts:
+    result: tl.tuple = ()
+    for i in tl.static_range(len(parts.terms)):
+        result += (arranged(parts.terms[i], LAYOUT),)
+    return Parts(result, parts.end)
+
+
+@triton.jit
+def parked_parts(parts: Parts, AXIS: tl.constexpr) -> Parts:
+    result: tl.tuple = ()
+    for i in tl.static_range(len(parts.terms)):
+        result += (parked(parts.terms[i], AXIS),)
+    return Parts(result, parts.end)
+
+
+@triton.jit
+def deepened(parts: Parts) -> Parts:
+    """With zeros up to 16 columns, since a product cannot sum over fewer."""
+    result: tl.tuple = ()
+    for i in tl.static_range(len(parts.terms)):
+        result += (resized(parts.terms[i], max(16, parts.terms[i].shape[1])),)
+    return Parts(result, parts.end)
+
+
+@triton.jit
+def _parked_half(parts: Parts, SIDE: tl.constexpr) -> Parts:
+    HALF: tl.constexpr = parts.terms[0].shape[1] // 2
+    result: tl.tuple = ()
+    for i in tl.static_range(len(parts.terms)):
+        result += (parts.terms[i].slice(SIDE * HALF, HALF, 1),)
     return Parts(result, parts.end)
 
 
@@ -95,29 +134,32 @@ def transposed(parts: Parts) -> Parts:
 def dot(left: Parts, right: Parts, total: tl.tensor = None) -> tl.tensor:
     """`total + left @ right`, without the terms that are smaller than either's last part.
 
-    Small terms come first: tensor cores truncate their running sum.
+    Where layouts are named, `left` must have that of a left factor.
     """
+    if total is None and is_bulky(right.terms[0].type, len(right.terms)):
+        return beside(dot(left, _parked_half(right, 0)), dot(left, _parked_half(right, 1)))
+    else:
+        return _add_terms(left, right, total)
+
+
+@triton.jit
+def _add_terms(left: Parts, right: Parts, total: tl.tensor) -> tl.tensor:
+    """Small terms come first: tensor cores truncate their running sum."""
+    LEFT: tl.constexpr = layout_of(left.terms[0].type)
+    if LEFT is not None:
+        right = as_factor(right, gl.DotOperandLayout(1, LEFT.parent, LEFT.k_width))
     a, b = left.terms, right.terms
     if total is None:
-        total = tl.zeros((a[0].shape[0], b[0].shape[1]), tl.float32)
+        LAYOUT: tl.constexpr = None if LEFT is None else LEFT.parent
+        total = full((a[0].shape[0], b[0].shape[1]), 0, tl.float32, LAYOUT)
     for order in tl.static_range((len(a) if len(a) > len(b) else len(b)) - 1, -1, -1):
         for i in tl.static_range(order + 1):
             if i < len(a) and order - i < len(b):
-                total = tl.dot(a[i], b[order - i], total)
+                if LEFT is None:
+                    total = tl.dot(a[i], b[order - i], total)
+                else:
+                    total = mma_v2(a[i], b[order - i], total)
     return total
-
-
-@triton.jit
-def halves(x: tl.tensor) -> tl.tuple:
-    """The left and the right half of a matrix."""
-    return tl.split(tl.permute(tl.reshape(x, x.shape[0], 2, x.shape[1] // 2), 0, 2, 1))
-
-
-@triton.jit
-def twice(x: tl.tensor) -> tl.tensor:
-    """Two copies of a matrix, side by side."""
-    copies = tl.broadcast_to(x[:, None, :], x.shape[0], 2, x.shape[1])
-    return tl.reshape(copies, x.shape[0], 2 * x.shape[1])
 
 
 @triton.jit
@@ -132,8 +174,9 @@ def wrapped(position: tl.tensor, offset: tl.tensor, LENGTH: tl.constexpr) -> tl.
     if LENGTH & LENGTH - 1 == 0:
         return (position + offset) & LENGTH - 1
     else:
-        entry = (position.to(tl.uint32) % LENGTH).to(tl.int32) + offset
-        return tl.where(entry < 0, entry + LENGTH, tl.where(entry >= LENGTH, entry - LENGTH, entry))
+        entry = position.to(tl.uint32) % LENGTH + tl.cast(offset, tl.int32).to(tl.uint32)
+        # As unsigned numbers, the two wrong ones are larger than the right one.
+        return tl.minimum(tl.minimum(entry, entry - LENGTH), entry + LENGTH).to(tl.int32)
 
 
 @triton.jit
@@ -149,8 +192,12 @@ def finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def steady_sum(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """A sum whose bits do not follow its order, which Triton picks by the alignment of loads."""
-    return tl.sum(x.to(tl.float64), AXIS, keep_dims=AXIS is not None).to(tl.float32)
+    """A sum whose bits do not follow its order, which Triton picks by the alignment of loads.
+
+    A named layout fixes the order, if it keeps the axis within a warp.
+    """
+    exact = x.to(tl.float64) if layout_of(x.type) is None else x
+    return tl.sum(exact, AXIS, keep_dims=AXIS is not None).to(tl.float32)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """The causal convolution, whose last inputs sit in a ring under the request's cursor.
 
-It is a kernel of its own because, inside verify, every value head would convolve its q and k again.
+These kernels serve prompts, trees and callers that convolve apart. Chains in `forward` are
+convolved inside verify, by `own_channels.py`, to the same bits.
 """
 
 from typing import NamedTuple
@@ -30,7 +31,7 @@ from hybridstate.kernels.gpu.views import View, aligned, block, element, load_fl
 from hybridstate.kernels.rows import Rows
 from hybridstate.mixers import MixerWeights
 
-#: Foldable of a chain, and nodes of a tree, whose inputs are loaded together.
+#: Tokens of a chain, and nodes of a tree, whose inputs are loaded together.
 RUN, TREE_RUN = tl.constexpr(8), tl.constexpr(4)
 
 
@@ -86,11 +87,15 @@ def _input(
 
 
 @triton.jit
-def _load_weights(
-    operands: Operands, channel: tl.tensor, C: tl.constexpr, ALIGNED: tl.constexpr
+def load_weights(
+    operands: Operands,
+    channel: tl.tensor,
+    inside: tl.tensor,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tuple:
     """Each tap's weights, oldest first, then the bias."""
-    inside, weights = channel < C.conv_dim, ()
+    weights: tl.tuple = ()
     for tap in tl.static_range(C.taps + 1):
         if ALIGNED:
             at = start(operands.weight, C.dtype) + channel * (C.taps + 1) + tap
@@ -101,7 +106,7 @@ def _load_weights(
 
 
 @triton.jit
-def _output(inputs: tl.tuple, weights: tl.tuple, C: tl.constexpr) -> tl.tensor:
+def activate(inputs: tl.tuple, weights: tl.tuple, C: tl.constexpr) -> tl.tensor:
     total = weights[C.taps + 1]
     for tap in tl.static_range(C.taps + 1):
         total = tl.fma(widen(inputs[tap]), weights[tap], total)
@@ -140,7 +145,7 @@ def _convolve_run(
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
     """Write a run of a chain's outputs, after the earlier `inputs`. Returns those of the next."""
-    TOKENS: tl.constexpr = C.BW if INTO_RING and C.BW < RUN else RUN
+    TOKENS: tl.constexpr = C.BT if INTO_RING and C.BT < RUN else RUN
     source = element(operands.x, row.first + first, 0, channel, C.dtype, ALIGNED)
     target = element(operands.out, row.first + first, 0, channel, C.dtype, ALIGNED)
     for i in tl.static_range(TOKENS):  # every load before the first store, or each waits its turn
@@ -151,7 +156,7 @@ def _convolve_run(
         if INTO_RING:
             entry = ring_inputs(conv_ring, layer, row.ring, row.position, first + i, channel, C)
             tl.store(entry, inputs[C.taps + i], mask)
-        tl.store(target, _output(inputs[i:], weights, C), mask)
+        tl.store(target, activate(inputs[i:], weights, C), mask)
         target += number(operands.out.outer, ALIGNED)
     return inputs[TOKENS:]
 
@@ -182,7 +187,7 @@ def _convolve_tree(
             entry = ring_inputs(conv_ring, layer, row.ring, row.position, first + i, channel, C)
             tl.store(entry, windows[i][C.taps], mask)
             target = element(operands.out, row.first + first + i, 0, channel, C.dtype, ALIGNED)
-            tl.store(target, _output(windows[i], weights, C), mask)
+            tl.store(target, activate(windows[i], weights, C), mask)
 
 
 @kernel
@@ -200,7 +205,8 @@ def _convolve_windows(
     BLOCKS: tl.constexpr = (C.conv_dim + CHANNELS - 1) // CHANNELS
     row = load_row(rows, tl.program_id(0) // BLOCKS)
     channel = tl.program_id(0) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)
-    weights, shape = _load_weights(operands, channel, C, ALIGNED), tl.load(row.fields + table.SHAPE)
+    weights = load_weights(operands, channel, channel < C.conv_dim, C, ALIGNED)
+    shape = tl.load(row.fields + table.SHAPE)
     if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
         if shape == table.TREE:
             _convolve_tree(conv_ring, layer, row, operands, weights, channel, C, ALIGNED)
@@ -233,7 +239,7 @@ def _convolve_prompts(
     first, inside = chunk * C.chunk, channel < C.conv_dim
     end = tl.minimum(first + C.chunk, row.width)
     if (row.kind == table.PROMPT) & (first < end):
-        weights = _load_weights(operands, channel, C, ALIGNED)
+        weights = load_weights(operands, channel, inside, C, ALIGNED)
         ring = pool.conv_ring
         earlier = _inputs_before(ring, layer, row, operands.x, first, channel, C, ALIGNED)
         for token in range(first, end, RUN):
@@ -257,6 +263,22 @@ def _convolve_prompts(
                 tl.store(entry, tail, inside)
 
 
+def operands_of(weights: MixerWeights, x: torch.Tensor, out: torch.Tensor | None) -> Operands:
+    x_lines, out_lines = (
+        found._replace(inner=found.middle, middle=found.inner) for found in (view(x), view(out))
+    )
+    return Operands(x_lines, view(weights.conv_weight), view(weights.conv_bias), out_lines)
+
+
+def are_aligned(weights: MixerWeights, x: torch.Tensor, out: torch.Tensor) -> bool:
+    """Whether all can be loaded 16 bytes at a time, the weights in the inputs' dtype."""
+    return aligned(x, out) and all(
+        found is None
+        or (found.dtype == x.dtype and found.is_contiguous() and found.data_ptr() % 16 == 0)
+        for found in (weights.conv_weight, weights.conv_bias)
+    )
+
+
 def convolve(
     buffers: Buffers,
     layer: int,
@@ -266,12 +288,8 @@ def convolve(
     out: torch.Tensor,
 ) -> None:
     C, pool, marks, _, processors = prepared(buffers)
-    lines = [
-        found._replace(inner=found.middle, middle=found.inner) for found in (view(x), view(out))
-    ]
-    operands = Operands(lines[0], view(weights.conv_weight), view(weights.conv_bias), lines[1])
-    count, taps = rows.table.shape[0], weights.conv_weight
-    is_aligned = aligned(x, out) and taps.dtype == x.dtype and taps.is_contiguous()
+    operands, is_aligned = operands_of(weights, x, out), are_aligned(weights, x, out)
+    count = rows.table.shape[0]
     if rows.kinds & table.WINDOWS:
         channels = tuning.WINDOW_CHANNELS
         programs = count * -(-C.conv_dim // channels)

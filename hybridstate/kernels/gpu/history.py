@@ -9,7 +9,6 @@ from hybridstate import memory
 from hybridstate.kernels import rounding
 from hybridstate.kernels.gpu.arithmetic import (
     dot,
-    halves,
     narrow,
     ones_where,
     split,
@@ -20,8 +19,14 @@ from hybridstate.kernels.gpu.arithmetic import (
 )
 from hybridstate.kernels.gpu.integers import CODE_COLUMNS, as_floats, encode, gather_scales
 from hybridstate.kernels.gpu.launch import Pool
+from hybridstate.kernels.gpu.layouts import (
+    by_line,
+    column_numbers,
+    layout_of,
+    line_numbers,
+    operand,
+)
 from hybridstate.kernels.gpu.mixer import load_keys
-from hybridstate.kernels.gpu.overlap import prefetch
 from hybridstate.kernels.gpu.views import View, block
 
 
@@ -35,7 +40,7 @@ class RingPointers(NamedTuple):
 
 
 class Foldable(NamedTuple):
-    """Foldable ready to fold: `S ← S·total + (d·to_end)ᵀ keys`."""
+    """Tokens that are ready to fold: `S ← S·total + (d·to_end)ᵀ keys`."""
 
     keys: Any
     to_end: Any
@@ -52,23 +57,34 @@ def head_state(
 
 
 @triton.jit
-def tile_lanes(lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def tile_lanes(
+    lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr, LAYOUT: tl.constexpr = None
+) -> tl.tuple:
     """The state's rows from `lane`, as a column, and which of them exist."""
-    lanes = lane + tl.arange(0, TILE)[:, None]
+    lanes = lane + line_numbers(TILE, LAYOUT)
     return lanes, (lanes < C.V) | (tl.constexpr(C.V) % TILE == 0)
 
 
 @triton.jit
-def _tile(
-    state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, channel: tl.tensor, C: tl.constexpr
+def tile_pointers(
+    state: tl.tensor,
+    lane: tl.tensor,
+    TILE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    C: tl.constexpr,
+    LAYOUT: tl.constexpr = None,
 ) -> tl.tuple:
-    offsets = tl.arange(0, TILE)[:, None] * C.K + channel[None, :]
-    return state + lane * C.K + offsets, tile_lanes(lane, TILE, C)[1] & (channel[None, :] < C.K)
+    """Pointers to the state's rows from `lane`, and which of them exist."""
+    channel, lines = (
+        column_numbers(COLUMNS, LAYOUT),
+        state + lane * C.K + line_numbers(TILE, LAYOUT) * C.K,
+    )
+    return lines + channel, tile_lanes(lane, TILE, C, LAYOUT)[1] & (channel < C.K)
 
 
 @triton.jit
 def load_tile(state: tl.tensor, lane: tl.tensor, TILE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    at, inside = _tile(state, lane, TILE, tl.arange(0, C.BK), C)
+    at, inside = tile_pointers(state, lane, TILE, C.BK, C)
     return tl.load(at, inside, 0.0)
 
 
@@ -78,7 +94,7 @@ def load_scales(
 ) -> tl.tensor:
     """The scales of a tile's rows, as a column. Only integers have any."""
     if C.scaled:
-        at, inside = _tile(state, lane, TILE, tl.arange(0, CODE_COLUMNS), C)
+        at, inside = tile_pointers(state, lane, TILE, CODE_COLUMNS, C)
         return gather_scales(tl.load(at, inside, 0))
     else:
         return 1.0
@@ -97,24 +113,9 @@ def load_floats(
 
 
 @triton.jit
-def store_tile(
-    state: tl.tensor, lane: tl.tensor, tile: tl.tensor, C: tl.constexpr, FIRST: tl.constexpr = 0
-) -> None:
-    at, inside = _tile(state, lane, tile.shape[0], tl.arange(0, tile.shape[1]) + FIRST, C)
+def store_tile(state: tl.tensor, lane: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> None:
+    at, inside = tile_pointers(state, lane, tile.shape[0], C.BK, C, layout_of(tile.type))
     tl.store(at, tile, inside)
-
-
-@triton.jit
-def store_in_pieces(
-    state: tl.tensor, lane: tl.tensor, tile: tl.tensor, C: tl.constexpr, FIRST: tl.constexpr = 0
-) -> None:
-    """`store_tile`, 128 bytes of each row at a time, which takes less shared memory."""
-    if tile.shape[1] * tile.dtype.primitive_bitwidth > 1024:
-        left, right = halves(tile)
-        store_in_pieces(state, lane, left, C, FIRST)
-        store_in_pieces(state, lane, right, C, FIRST + left.shape[1])
-    else:
-        store_tile(state, lane, tile, C, FIRST)
 
 
 @triton.jit
@@ -132,7 +133,9 @@ def round_tile(
             position.to(tl.uint32) * rounding.POSITION_FACTOR
             + layer.to(tl.uint32) * rounding.LAYER_FACTOR
         )
-        numbers = _tile(head * (C.V * C.K), lane, tile.shape[0], tl.arange(0, C.BK), C)[0]
+        numbers = tile_pointers(
+            head * (C.V * C.K), lane, tile.shape[0], C.BK, C, layout_of(tile.type)
+        )[0]
         noise = numbers.to(tl.uint32) + seed
         noise = (noise ^ noise >> 16) * rounding.FIRST_MIX
         noise = (noise ^ noise >> 16) * rounding.SECOND_MIX
@@ -176,17 +179,10 @@ def head_ring(
 
 @triton.jit
 def d_entries(
-    ring: RingPointers,
-    position: tl.tensor,
-    offset: tl.tensor,
-    lane: tl.tensor,
-    TILE: tl.constexpr,
-    C: tl.constexpr,
+    ring: RingPointers, position: tl.tensor, offset: tl.tensor, lanes: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Pointers `[TILE, entries]`, for a row of offsets from `position`."""
-    return (
-        ring.d + lane + (wrapped(position, offset, C.history) * C.V + tl.arange(0, TILE)[:, None])
-    )
+    """Pointers to these rows of the entries at these offsets from `position`."""
+    return ring.d + wrapped(position, offset, C.history) * C.V + lanes
 
 
 @triton.jit
@@ -196,7 +192,7 @@ def k_entries(
     """Pointers `[entries, BK]`, for a column of offsets."""
     # Sibling programs share k and g, so a new window must not land on what one has yet to fold.
     entry = wrapped(position, offset, C.history + C.width)
-    return ring.k + (entry * C.K + tl.arange(0, C.BK)[None, :])
+    return ring.k + entry * C.K + column_numbers(C.BK, layout_of(offset.type))
 
 
 @triton.jit
@@ -205,13 +201,19 @@ def g_entries(
 ) -> tl.tensor:
     G: tl.constexpr = C.K if C.channel_decay else 1
     entry = wrapped(position, offset, C.history + C.width)
-    return ring.g + (entry * G + tl.arange(0, C.BG)[None, :])
+    return ring.g + entry * G + column_numbers(C.BG, layout_of(offset.type))
 
 
 @triton.jit
 def load_folded(ring: RingPointers, first_lane: tl.tensor) -> tl.tensor:
     """The position up to which these rows of the state are folded."""
     return tl.load(ring.folded + first_lane // memory.CURSOR_ROWS)
+
+
+@triton.jit
+def is_full(length: tl.tensor, width: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Whether a history of this length must be folded before a window of this width."""
+    return length > tl.minimum(C.history - width, C.readable)
 
 
 @triton.jit
@@ -223,7 +225,7 @@ def store_folded(
     C: tl.constexpr,
 ) -> None:
     tl.debug_barrier()  # every warp has read the old cursor, and has written its tiles
-    cursor = tl.arange(0, 16)
+    cursor = line_numbers(16, by_line(C))
     lane = cursor * memory.CURSOR_ROWS
     tl.store(
         ring.folded + cursor, position, (lane >= first_lane) & (lane < end_lane) & (lane < C.V)
@@ -270,21 +272,12 @@ def load_history_d(
     length: tl.tensor,
     lane: tl.tensor,
     TILE: tl.constexpr,
+    ENTRIES: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    entry = tl.arange(0, C.BH)[None, :]
-    live = (entry < length) & tile_lanes(lane, TILE, C)[1]
-    return tl.load(d_entries(ring, folded, entry, lane, TILE, C), live, 0.0)
-
-
-@triton.jit
-def prefetch_history_d(
-    ring: RingPointers, folded: tl.tensor, length: tl.tensor, C: tl.constexpr
-) -> None:
-    """Whole entries at once: tiles would fetch them from memory in short pieces."""
-    entry = wrapped(folded, 0, C.history)
-    prefetch(ring.d + entry * C.V, tl.minimum(length, C.history - entry) * C.V, C)
-    prefetch(ring.d, (entry + length - C.history) * C.V, C)
+    entry = column_numbers(ENTRIES, operand(C, 0))
+    at = d_entries(ring, folded, entry, lane, C) + line_numbers(TILE, operand(C, 0))
+    return tl.load(at, (entry < length) & tile_lanes(lane, TILE, C, operand(C, 0))[1], 0.0)
 
 
 @triton.jit

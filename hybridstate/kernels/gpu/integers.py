@@ -9,6 +9,8 @@ from triton.language.target_info import is_cuda
 
 from hybridstate.kernels import integers
 from hybridstate.kernels.gpu.arithmetic import INTERPRETED, Parts, divide, dot, split
+from hybridstate.kernels.gpu.layouts import arranged, columns_in, full_like, layout_of
+from hybridstate.kernels.gpu.pieces import resized
 
 #: The columns that are loaded for a row's code.
 CODE_COLUMNS = tl.constexpr(16)
@@ -36,7 +38,7 @@ _SPLIT_INT8 = tl.constexpr(
 
 @triton.jit
 def _holds_code(tile: tl.tensor) -> tl.tensor:
-    return tl.arange(0, tile.shape[1])[None, :] < integers.CODE_BITS
+    return columns_in(tile) < integers.CODE_BITS
 
 
 @triton.jit
@@ -47,9 +49,14 @@ def _scale(code: tl.tensor) -> tl.tensor:
 @triton.jit
 def gather_scales(first_columns: tl.tensor) -> tl.tensor:
     """The scales of a tile's rows, as a column, from its first `CODE_COLUMNS` columns."""
-    place = tl.arange(0, CODE_COLUMNS)[None, :]
+    place = columns_in(first_columns)
     weight = tl.where(_holds_code(first_columns), 1 << place, 0)
     return _scale(tl.sum((first_columns.to(tl.int32) & 1) * weight, 1, keep_dims=True))
+
+
+@triton.jit
+def scales_of(tile: tl.tensor) -> tl.tensor:
+    return gather_scales(resized(tile, CODE_COLUMNS))
 
 
 @triton.jit
@@ -88,10 +95,11 @@ def _as_parts(tile: tl.tensor, UNIT: tl.constexpr) -> Parts:
 
 
 @triton.jit
-def scaled_dot(tile: tl.tensor, scales: tl.tensor, right: Parts) -> tl.tensor:
-    """`(tile * scales) @ right`. The scales come last, when there are far fewer numbers."""
+def scaled_dot(tile: tl.tensor, right: Parts) -> tl.tensor:
+    """The tile's values `@ right`. The scales come last, when there are far fewer numbers."""
     UNIT: tl.constexpr = 2.0 ** (tile.dtype.primitive_bitwidth - 2)
-    return dot(_as_parts(tile, UNIT), right) * (scales * UNIT)
+    product = dot(_as_parts(tile, UNIT), right)
+    return product * arranged(scales_of(tile) * UNIT, layout_of(product.type))
 
 
 @triton.jit
@@ -117,9 +125,9 @@ def encode(tile: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """A float32 tile of whole rows as it is stored, and its scales."""
     code, holds_code = _choose_codes(tile, C), _holds_code(tile)
     divisor = _scale(tl.maximum(code, integers.LEAST_CODE))
-    inverse = divide(tl.full(code.shape, 1.0, tl.float32), divisor)
+    inverse = divide(full_like(divisor, 1.0), divisor)
     nearest = tl.fma(tile, inverse, WHOLE).to(tl.int32, bitcast=True)
-    bit = code >> (tl.arange(0, tile.shape[1])[None, :] % CODE_COLUMNS) & 1
+    bit = code >> (columns_in(tile) % CODE_COLUMNS) & 1
     half = tl.fma(tile, inverse * 0.5, tl.where(bit != 0, -0.5, 0.0)) + WHOLE
     spelling = half.to(tl.int32, bitcast=True) << 1 | bit
     return tl.where(holds_code, spelling, nearest).to(C.state_dtype), _scale(code)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
 
 from hybridstate.errors import ConfigError
 from hybridstate.kernels import hardware, integers, rounding
@@ -19,6 +20,7 @@ from hybridstate.memory import (
     checkpoint_marks,
     has_low_parts,
     prompt_chunk,
+    readable_history,
     solve_parts,
 )
 
@@ -42,20 +44,26 @@ class Shape:
     K: int
     V: int
     conv_dim: int
+    q_start: int  # these three are channels of the convolution
+    k_start: int
+    v_start: int
     taps: int  # earlier inputs that the convolution reads
     channel_stride: int  # these two are strides in a slot's window
     tap_stride: int
     width: int
+    tokens: int  # the most in a window: `width`, or less in a form for narrow steps
     history: int
+    readable: int  # the most tokens of history that verify reads without folding them
     chunk: int
     cursors: int  # `folded` cursors per head
     # Sizes rounded up to powers of two: of a key, of a token's decay (1, or K with one for each
-    # channel), of a window in verify (at least 8), of the history, and of a window itself.
+    # channel), of a value, of `tokens` (at least 4), of `history` and of `readable`.
     BK: int
     BG: int
+    BV: int
     BT: int
     BH: int
-    BW: int
+    BR: int
     # The mixer.
     delta_rule: bool
     channel_decay: bool
@@ -80,6 +88,11 @@ class Shape:
     aligned: bool  # the buffers are aligned to 16 bytes
     overlap: bool  # the GPU can start a kernel before the last one ends
     roomy: bool  # the GPU has as much shared memory as an H100
+    is_nvidia: bool
+    # In a form of verify: its warps if it names its layouts, and whether the window's factors wait
+    # in shared memory instead of registers.
+    warps: int = 0
+    parks: bool = False
 
 
 class Pool(NamedTuple):
@@ -147,24 +160,32 @@ def _shape(buffers: Buffers) -> Shape:
     # With beta near 2 and equal keys, rounding errors alternate in sign instead of dying out.
     parts = 1 if not exact else 3 if config.dtype == torch.float32 or gates.overshoots else 2
     lines = ["ssm", "conv_ring", "ring_d", "ring_k", "snapshots", *["ring_g"] * mixer.channel_decay]
+    sections = mixer.split(torch.empty(mixer.conv_dim, device="meta"))
+    q_start, k_start, v_start = (int(section.storage_offset()) for section in sections)
     return Shape(
         H=mixer.key_heads,
         HV=mixer.value_heads,
         K=mixer.key_dim,
         V=mixer.value_dim,
         conv_dim=mixer.conv_dim,
+        q_start=q_start,
+        k_start=k_start,
+        v_start=v_start,
         taps=mixer.conv_width - 1,
         channel_stride=buffers["conv"].stride(2),
         tap_stride=buffers["conv"].stride(3),
         width=config.max_width,
+        tokens=config.max_width,
         history=int(config.history),
+        readable=readable_history(config),
         chunk=prompt_chunk(config),
         cursors=triton.cdiv(mixer.value_dim, CURSOR_ROWS),
         BK=power(mixer.key_dim),
         BG=power(mixer.decay_dim),
-        BT=max(8, power(config.max_width)),
-        BW=power(config.max_width),
+        BV=power(mixer.value_dim),
+        BT=max(4, power(config.max_width)),
         BH=max(16, power(config.history)),
+        BR=power(readable_history(config)),
         delta_rule=mixer.delta_rule,
         channel_decay=mixer.channel_decay,
         beta_scale=gates.beta_scale,
@@ -186,15 +207,19 @@ def _shape(buffers: Buffers) -> Shape:
         aligned=aligned(*(buffers[name] for name in lines if name in buffers)),
         overlap=gpu.can_overlap,
         roomy=gpu.is_roomy,
+        is_nvidia=gpu.capability is not None,
     )
 
 
-def kernel(function: Callable[..., None]) -> Any:
+def kernel(function: Callable[..., None], jit: Any = triton.jit) -> Any:
     """A Triton kernel that is specialised on its constexprs alone."""
     parameters = inspect.signature(function).parameters.values()
-    return triton.jit(do_not_specialize=[p.name for p in parameters if p.annotation is tl.int32])(
-        function
-    )
+    return jit(do_not_specialize=[p.name for p in parameters if p.annotation is tl.int32])(function)
+
+
+def with_named_layouts(plain: Any) -> Any:
+    """The same kernel as Gluon. See `layouts.py`."""
+    return kernel(plain.fn, gluon.jit)
 
 
 def launch(
@@ -203,6 +228,7 @@ def launch(
     """Launch on the buffers' device. With `overlap=True` the kernel must call `await_previous`."""
     # Otherwise which products fuse with their sums, and so the last bit, differs between forms.
     options["enable_fp_fusion"] = False
+    buffers.notes.captured_verify = None
     if options.pop("overlap", False):
         options["launch_pdl"] = True
     try:
@@ -229,6 +255,7 @@ def launch_often(
         return
     known, call = buffers.launched, (function.fn, args)
     if (compiled := known.get(call)) and _is_current(buffers.device):
+        buffers.notes.captured_verify = None
         return internals.launch_compiled(compiled, grid, args)
     if len(known) >= REMEMBERED_LAUNCHES:
         known.clear()

@@ -10,7 +10,17 @@ import torch
 import triton
 import triton.language as tl
 
-from hybridstate.kernels.gpu.arithmetic import divide, softplus, widen
+from hybridstate.kernels.gpu.arithmetic import divide, softplus
+from hybridstate.kernels.gpu.layouts import (
+    by_channel,
+    column_numbers,
+    columns_in,
+    full_like,
+    in_memory,
+    layout_of,
+    line_numbers,
+    products,
+)
 from hybridstate.kernels.gpu.overlap import prefetch_lines
 from hybridstate.kernels.gpu.table import Row
 from hybridstate.kernels.gpu.views import View, element, load_float, view
@@ -42,36 +52,40 @@ def key_lines(
     source: View, token: tl.tensor, head: tl.tensor, C: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
     """Pointers `[tokens, BK]` to the q or k that value head `head` uses; `token` is a column."""
-    return element(
-        source, token, head // (C.HV // C.H), tl.arange(0, C.BK)[None, :], C.dtype, ALIGNED
-    )
+    channel = column_numbers(C.BK, layout_of(token.type))
+    return element(source, token, head // (C.HV // C.H), channel, C.dtype, ALIGNED)
 
 
 @triton.jit
 def load_keys(lines: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tensor:
     # Triton gives all accesses of one shape the widest one's layout. Were these 16-bit lines shaped
     # like a float32 tile of the state, its loads would fetch every sector in two halves.
-    mask = exists & (tl.arange(0, C.BK)[None, :] < C.K)
+    mask = exists & (columns_in(lines) < C.K)
     return tl.trans(tl.load(tl.trans(lines), tl.trans(mask), 0.0))
 
 
 @triton.jit
-def load_values(
-    v: View,
+def load_window(
+    inputs: InputViews,
     row: Row,
     head: tl.tensor,
-    lane: tl.tensor,
-    TILE: tl.constexpr,
+    first_lane: tl.tensor,
+    ROWS: tl.constexpr,
     C: tl.constexpr,
     ALIGNED: tl.constexpr,
-) -> tl.tensor:
-    """A window's values for the state's rows from `lane`, as `[TILE, BT]`."""
-    # As a matrix, Triton would not copy them ahead, and each tile would wait for its own.
-    index = tl.arange(0, C.BT * TILE)
-    node, lanes = index // TILE, lane + index % TILE
-    exists = (node < row.width) & ((lanes < C.V) | (tl.constexpr(C.V) % TILE == 0))
-    values = tl.load(element(v, row.first + node, head, lanes, C.dtype, ALIGNED), exists, 0.0)
-    return widen(tl.trans(tl.reshape(values, C.BT, TILE)))
+) -> tl.tuple:
+    """The window's k, q and v, with a line for each token."""
+    KEYS: tl.constexpr = (
+        by_channel(C, C.BK) if C.channel_decay else in_memory(C, C.BT, C.BK, C.dtype)
+    )
+    node = line_numbers(C.BT, KEYS)
+    token, exists = row.first + node, node < row.width
+    keys = load_keys(key_lines(inputs.k, token, head, C, ALIGNED), exists, C)
+    queries = load_keys(key_lines(inputs.q, token, head, C, ALIGNED), exists, C)
+    VALUES: tl.constexpr = in_memory(C, C.BT, ROWS, C.dtype)
+    node, lanes = line_numbers(C.BT, VALUES), first_lane + column_numbers(ROWS, VALUES)
+    at = element(inputs.v, row.first + node, head, lanes, C.dtype, ALIGNED)
+    return keys, queries, tl.load(at, (node < row.width) & (lanes < C.V), 0.0)
 
 
 @triton.jit
@@ -79,7 +93,7 @@ def prefetch_inputs(
     inputs: InputViews, row: Row, head: tl.tensor, C: tl.constexpr, ALIGNED: tl.constexpr
 ) -> None:
     """Ask for a window's q, k and v. The L2 cache stays right even if they are not written yet."""
-    node = tl.arange(0, C.BT)[:, None]
+    node = line_numbers(C.BT, products(C))
     token, key_head = row.first + node, head // (C.HV // C.H)
     for index in tl.static_range(3):
         start = element(inputs[index], token, head if index == 2 else key_head, 0, C.dtype, ALIGNED)
@@ -88,12 +102,19 @@ def prefetch_inputs(
 
 @triton.jit
 def load_decay(
-    inputs: InputViews, token: tl.tensor, head: tl.tensor, exists: tl.tensor, C: tl.constexpr
+    inputs: InputViews,
+    token: tl.tensor,
+    head: tl.tensor,
+    exists: tl.tensor,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr = False,
 ) -> tl.tuple:
     """`g` and `dt`, `[tokens, BG]`, for a column of tokens. Absent ones do not decay."""
-    channel = tl.arange(0, C.BG)[None, :]
+    channel = column_numbers(C.BG, layout_of(token.type))
     inside = channel < C.K
-    raw = load_float(inputs.a, token, head, channel, exists & inside, C.dtype)
+    raw = load_float(
+        inputs.a, token, head, channel, exists & inside, C.dtype, ALIGNED and C.channel_decay
+    )
     raw += load_float(inputs.dt_bias, head, channel, 0, inside, C.dtype)
     rate, dt = tl.exp(load_float(inputs.A_log, head, 0, 0, True, C.dtype)), softplus(raw)
     if not C.delta_rule:
@@ -115,7 +136,7 @@ def load_strength(
     """How strongly each token writes (beta, or Mamba2's `dt`), and the head's `skip`."""
     if C.delta_rule:
         b = load_float(inputs.b, token, head, 0, exists, C.dtype)
-        return C.beta_scale * divide(tl.full(b.shape, 1.0, tl.float32), 1 + tl.exp(-b)), 0.0
+        return C.beta_scale * divide(full_like(b, 1.0), 1 + tl.exp(-b)), 0.0
     else:
         return dt, load_float(inputs.D, head, 0, 0, True, C.dtype)
 
@@ -126,7 +147,7 @@ def key_factors(strength: tl.tensor, squared_norm: tl.tensor, C: tl.constexpr) -
     if C.delta_rule:
         return strength * tl.rsqrt(squared_norm + 1e-6), divide(strength, squared_norm + 1e-6)
     else:
-        return strength, tl.zeros_like(strength)
+        return strength, full_like(strength, 0.0)
 
 
 @triton.jit
@@ -134,4 +155,4 @@ def query_gain(squared_norm: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.delta_rule:
         return tl.rsqrt(squared_norm + 1e-6) * C.K**-0.5
     else:
-        return tl.full(squared_norm.shape, 1.0, tl.float32)
+        return full_like(squared_norm, 1.0)

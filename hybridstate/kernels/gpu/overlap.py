@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from hybridstate.kernels.gpu.layouts import column_numbers, layout_of
+
 
 @triton.jit
 def await_previous(C: tl.constexpr) -> None:
@@ -18,11 +20,14 @@ def await_previous(C: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch(pointer: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
-    """Ask for `count` elements of a buffer to be brought to the L2 cache, without waiting."""
+    """Ask for `count` elements of a buffer to be brought to the L2 cache, without waiting.
+
+    Only one thread asks: every further request costs as much as the first.
+    """
     if C.overlap and C.aligned:
         tl.inline_asm_elementwise(
-            "{ .reg .pred p; elect.sync _|p, -1; setp.gt.and.s32 p, $2, 0, p;"
-            " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
+            " setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
             "=r,l,r",
             [pointer.to(tl.int64), count * (pointer.dtype.element_ty.primitive_bitwidth // 8)],
             tl.int32,
@@ -37,7 +42,7 @@ def prefetch_lines(
 ) -> None:
     """`prefetch` for a column of lines, each of `SIZE` elements, wherever they start."""
     if C.overlap:
-        offset = tl.arange(0, 8 if SIZE > 128 else 4)[None, :] * 32
+        offset = column_numbers(8 if SIZE > 128 else 4, layout_of(starts.type)) * 32
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
             "=r,l,r",

@@ -48,12 +48,12 @@ from hybridstate.kernels.gpu.mixer import (
     query_gain,
 )
 from hybridstate.kernels.gpu.overlap import await_previous
+from hybridstate.kernels.gpu.pieces import line_of
 from hybridstate.kernels.gpu.table import checkpoint_at, checkpoint_range, find_row
 from hybridstate.kernels.gpu.views import View, aligned, block, element, view
 from hybridstate.kernels.gpu.window import (
     couple_by_channel,
     decay_between,
-    line_of,
     squared_norms,
     substitute,
 )
@@ -191,7 +191,7 @@ def _scan_chunks(
         if not C.snapshots:
             ring = head_ring(pool, layer, row.ring, head, C)
             folded = load_folded(ring, lane)
-            pending = load_history_d(ring, folded, row.position - folded, lane, T.tile, C)
+            pending = load_history_d(ring, folded, row.position - folded, lane, T.tile, C.BH, C)
             old_keys, old_g = load_history(ring, folded, row.position - folded, C)
             state = fold_tile(state, pending, to_fold(old_keys, old_g, C), C)
             store_folded(ring, lane, lane + T.tile, row.position + row.width, C)

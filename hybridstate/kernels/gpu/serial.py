@@ -16,6 +16,7 @@ from hybridstate.kernels.gpu.history import (
     g_entries,
     head_ring,
     head_state,
+    is_full,
     k_entries,
     load_floats,
     load_folded,
@@ -90,7 +91,7 @@ def _entry_at(
     """Pointers to the ring's entry for a position, and which of them exist."""
     first = tl.zeros((1, 1), tl.int32)
     pointers = Entry(
-        d_entries(ring, position, first, lane, TILE, C),
+        d_entries(ring, position, first, tile_lanes(lane, TILE, C)[0], C),
         k_entries(ring, position, first, C),
         g_entries(ring, position, first, C),
     )
@@ -149,7 +150,7 @@ def _verify_serially(
             at, exists = _entry_at(ring, folded + index, lane, C)
             d, k = tl.load(at.d, exists.d, 0.0), tl.load(at.k, exists.k, 0.0)
             before = _replay(before, d, k, tl.load(at.g, exists.g, 0.0))
-        if row.position - folded + row.width > C.history:
+        if is_full(row.position - folded, row.width, C):
             rounded, scales = round_with_scales(before, layer, head, lane, row.position, C)
             store_tile(stored, lane, rounded, C)
             store_folded(ring, lane, lane + TILE, row.position, C)

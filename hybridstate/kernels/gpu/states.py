@@ -107,7 +107,7 @@ def write_state(
                 if ROWS < TILE:  # keys that are loaded for each tile need not stay there
                     keys, g = load_history(ring, folded, position - folded, C)
                     history = to_fold(keys, g, C)
-                d = load_history_d(ring, folded, position - folded, lane, ROWS, C)
+                d = load_history_d(ring, folded, position - folded, lane, ROWS, C.BH, C)
                 tile = fold_stored(stored, lane, d, history, C)
                 store_tile(target, lane, round_tile(tile, layer, head, lane, position, C), C)
 

@@ -1,15 +1,17 @@
 """Launch configurations, each a pure function of the shapes. Tuned on an H100, with Triton 3.6."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 
 import triton
 
 from hybridstate.kernels.gpu.launch import Shape
+from hybridstate.memory import CURSOR_ROWS
 
-#: Of one multiprocessor. Each has registers for two warps of 255, or three of 168.
-SCHEDULERS = 4
 #: Of the convolution, for each program on windows.
 WINDOW_CHANNELS = 256
+#: Verify convolves windows up to this width itself. A wider one's inputs crowd its registers.
+CONVOLVED_WIDTH = 16
 
 
 @dataclass(frozen=True)
@@ -17,8 +19,19 @@ class Tiling:
     tile: int  # rows of the state at a time
     warps: int
     stages: int  # of the loop's pipeline
-    prefetch: int = 0  # rows to ask for while the window is solved
-    registers: int = 0  # a cap for each thread
+
+
+@dataclass(frozen=True)
+class Form:
+    """How verify is compiled. On NVIDIA's GPUs, no choice here changes a bit of the result."""
+
+    rows: int  # of the state, for each program
+    tile: int  # rows in one product
+    warps: int
+    registers: int = 0  # a cap for each thread, which lets more programs share a processor
+    parks_factors: bool = False  # they wait in shared memory, and not in registers
+    parks_d: bool = False  # so does the history's `d`
+    ahead: int = 0  # each program prefetches the state of the one this many later
 
 
 def _is_light(C: Shape) -> bool:
@@ -35,13 +48,22 @@ def _heavy_tile(C: Shape) -> int:
     return _wide_tile(C) if C.roomy else 16
 
 
-def window_fits(C: Shape) -> bool:
-    """Whether verify has the shared memory to solve a whole window at once.
+def _shared_bytes(C: Shape, rows: int) -> int:
+    """At least the shared memory of a verify with this many rows of the state in a program."""
+    exact_parts = 1 if C.dtype.is_bf16() else 2 if C.dtype.is_fp16() else 3
+    key_bytes = 2 * C.BK * max(exact_parts, C.fine_parts * C.channel_decay)
+    row_bytes = C.BK * C.state_dtype.primitive_bitwidth // 8 + 4 * C.BR
+    return (2 * C.BT + C.BH) * key_bytes + rows * row_bytes + 16 * C.BT * (C.BR + C.BT)
 
-    With a decay per channel it keeps the window's and the ring's keys there, decayed, in parts.
-    """
-    key_bytes = (2 * C.BT + C.BH) * C.BK * 2 * (C.fine_parts + 1)
-    return not C.channel_decay or key_bytes <= (192 if C.roomy else 64) * 1024
+
+def _fits(C: Shape, rows: int) -> bool:
+    return _shared_bytes(C, rows) <= 1024 * (227 if C.roomy else 99 if C.is_nvidia else 64)
+
+
+@functools.cache
+def window_fits(C: Shape) -> bool:
+    """Whether verify has the shared memory to solve a whole window at once."""
+    return _fits(C, CURSOR_ROWS)
 
 
 def has_room(programs: int, processors: int) -> bool:
@@ -49,36 +71,50 @@ def has_room(programs: int, processors: int) -> bool:
     return programs <= 8 * processors
 
 
-def verify(C: Shape, heads: int, processors: int) -> Tiling:
-    """Only `registers` may follow the batch, since the rest could change the result's bits.
+def verify(C: Shape, widest: int, heads: int, processors: int) -> tuple[Shape, Form]:
+    """The shape and the form for a step with this many heads in all, in rows at most this wide."""
+    size = min(C.BT, max(4, 1 << (widest - 1).bit_length()))
+    return _verify(C, size, heads > 4 * processors, processors)
 
-    Large batches run at the memory's speed, so only fewer bytes can make them faster: other numbers
-    of warps or stages, longer prefetches and eviction hints do not. Small batches wait for each
-    program's chain of dependent loads, and for its solve.
+
+@functools.cache
+def _verify(C: Shape, size: int, is_crowded: bool, processors: int) -> tuple[Shape, Form]:
+    C = replace(C, tokens=min(C.width, size), BT=size)
+    rows = min(C.BV, 128, 64 * 1024 * 8 // (C.BK * C.state_dtype.primitive_bitwidth))
+    while not _fits(C, rows):
+        rows //= 2
+    if not C.is_nvidia:
+        return C, Form(min(rows, 64), min(rows, 64), 4)
+    form = _form(C, rows, is_crowded, processors)
+    return replace(C, warps=form.warps, parks=form.parks_factors), form
+
+
+def _form(C: Shape, rows: int, is_crowded: bool, processors: int) -> Form:
+    """Programs mostly wait for memory, so the best form is the one of which the most fit at once.
+
+    Every warp repeats the window's solve, so two warps beat four where there are programs enough.
+    Prefetching pays where a program computes for long, at about half of those that run at once.
     """
-    if not _is_light(C):
-        return Tiling(16 if C.parts * C.BK > 512 else _heavy_tile(C), 4, 1)
-    if C.channel_decay:
-        is_short = C.width <= 4 and C.BH == 16
-        return Tiling(32, 2, 2, prefetch=32) if is_short else Tiling(_wide_tile(C), 4, 1, 128)
-    # int8's longer ring still fits two warps' registers. This choice has not been timed.
-    has_long_ring = C.BH > 32 if C.state_dtype.is_int8() else C.BH > 16
-    if C.BT > 8 or has_long_ring:
-        return Tiling(_wide_tile(C), 4, 2 if C.roomy and C.BT <= 16 and C.BH <= 32 else 1)
-    # Few warps: Triton repeats the window's 16 x 16 work in each.
-    if C.V <= 64:
-        return Tiling(16, 1, 3, prefetch=16)
-    # A third warp for each scheduler pays only if the launch then takes fewer rounds.
-    with_two, with_three = (-(-2 * heads // (n * SCHEDULERS * processors)) for n in (2, 3))
-    is_lean = C.BH == 16 and not C.state_dtype.is_fp32()
-    is_capped = with_three < with_two and C.overlap and is_lean
-    return Tiling(32, 2, 3, prefetch=32, registers=168 * is_capped)
-
-
-def tiles_per_program(C: Shape, T: Tiling, heads: int, processors: int) -> int:
-    """A head is shared while schedulers are idle. Its rows are independent: no bit changes."""
-    shares = max(1, SCHEDULERS * processors // (heads * T.warps))
-    return -(-C.V // (T.tile * shares))
+    two = functools.partial(Form, rows, min(rows, 32), 2)
+    four = functools.partial(Form, rows, min(rows, 64), 4)
+    is_fp32 = C.state_dtype.is_fp32()
+    if C.BT > 16:
+        return four(parks_factors=True)
+    if not _is_light(C) or C.channel_decay or C.BR > 32 or (C.BT > 8 and is_fp32):
+        return four(parks_factors=True, parks_d=True, ahead=processors)
+    if C.BT > 8:
+        return four(168, parks_factors=True, parks_d=True, ahead=3 * processors // 2)
+    if rows < 128:
+        return two(168)
+    if is_fp32:
+        return four(168)
+    if C.BR > 16:
+        return (two if is_crowded and C.BT == 4 else four)(168, parks_factors=True, parks_d=True)
+    if C.BT > 4:
+        return four(128, parks_factors=True, parks_d=True, ahead=2 * processors)
+    if is_crowded and not C.scaled:
+        return two(168 * (C.BH == 16), parks_d=True, ahead=5 * processors // 2)
+    return four(128, parks_d=True)
 
 
 def solve_warps(C: Shape) -> int:

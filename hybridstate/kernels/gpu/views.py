@@ -91,14 +91,19 @@ def element(
 
 @triton.jit
 def _load_either(
-    view: View, offset: tl.tensor, mask: tl.tensor, NARROWER: tl.constexpr, WIDER: tl.constexpr
+    view: View,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    NARROWER: tl.constexpr,
+    WIDER: tl.constexpr,
+    ALIGNED: tl.constexpr = False,
 ) -> tl.tuple:
     """Both readings of `view`, the wrong one zero. A branch would serialise the loads."""
     kind = tl.where(is_given(view), wide_bit(view.address), -1)
     kind, offset = tl.broadcast(tl.where(mask, kind, -1), offset)
     return (
-        tl.load(start(view, NARROWER) + offset, kind == 0, 0),
-        tl.load(start(view, WIDER) + offset, kind > 0, 0),
+        tl.load(start(view, NARROWER, ALIGNED) + offset, kind == 0, 0),
+        tl.load(start(view, WIDER, ALIGNED) + offset, kind > 0, 0),
     )
 
 
@@ -110,10 +115,12 @@ def load_float(
     inner: tl.tensor,
     mask: tl.tensor,
     DTYPE: tl.constexpr,
+    ALIGNED: tl.constexpr = False,
 ) -> tl.tensor:
     """As float32, from a tensor of `DTYPE` or float32. A missing tensor reads as zero."""
-    offset = outer * number(view.outer) + middle * number(view.middle) + inner * number(view.inner)
-    narrow, wide = _load_either(view, offset, mask, DTYPE, tl.float32)
+    offset = outer * number(view.outer, ALIGNED) + middle * number(view.middle, ALIGNED)
+    offset += inner if ALIGNED else inner * number(view.inner)
+    narrow, wide = _load_either(view, offset, mask, DTYPE, tl.float32, ALIGNED)
     return wide if tl.float32 == DTYPE else widen(narrow) + wide
 
 

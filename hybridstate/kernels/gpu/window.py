@@ -10,22 +10,20 @@ import triton.language as tl
 from hybridstate.kernels.gpu.arithmetic import (
     Parts,
     dot,
-    halves,
     ones_where,
     split,
     steady_sum,
     transposed,
-    twice,
     widen,
 )
+from hybridstate.kernels.gpu.layouts import columns_in, full, layout_of
+from hybridstate.kernels.gpu.pieces import column_of, diagonal, line_of, listed, listed_line
 
 
 @triton.jit
 def squared_norms(x: Parts) -> tl.tensor:
     """Of each line of `x`, as a column. Unlike a sum, a product has one order for any layout."""
-    line = tl.arange(0, x.terms[0].shape[0])
-    gram = dot(x, transposed(x))
-    return tl.sum(tl.where(line[:, None] == line[None, :], gram, 0.0), 1, keep_dims=True)
+    return diagonal(dot(x, transposed(x)))
 
 
 @triton.jit
@@ -52,23 +50,15 @@ def couple_by_channel(
     Walks back through the first `count` lines of `keys` and `g`, so that it only ever multiplies by
     decays. `masks` is a column of ancestor masks.
     """
-    x, keys, decays = widen(x), widen(keys), tl.exp(g)
-    source, weights = (
-        tl.arange(0, x.shape[0])[None, :],
-        tl.zeros((x.shape[0], x.shape[0]), tl.float32),
-    )
+    LAYOUT: tl.constexpr = layout_of(x.type)
+    weights = full((x.shape[0], max(8, keys.shape[0])), 0, tl.float32, LAYOUT)
+    x, keys, decays = widen(x), listed(widen(keys)), listed(tl.exp(g))
     for back in range(count):
         node = count - 1 - back
-        weights = tl.where(source == node, steady_sum(x * line_of(keys, node), 1), weights)
-        x = tl.where(masks >> node & 1 != 0, x * line_of(decays, node), x)
+        key, decay = listed_line(keys, node, LAYOUT), listed_line(decays, node, LAYOUT)
+        weights = tl.where(columns_in(weights) == node, steady_sum(x * key, 1), weights)
+        x = tl.where(masks >> node & 1 != 0, x * decay, x)
     return weights, x
-
-
-@triton.jit
-def line_of(lines: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return tl.sum(
-        tl.where(tl.arange(0, lines.shape[0])[:, None] == index, lines, 0.0), 0, keep_dims=True
-    )
 
 
 @triton.jit
@@ -78,10 +68,7 @@ def substitute(system: tl.tensor, TOKENS: tl.constexpr, C: tl.constexpr) -> tl.t
     Repeated squaring would blow up on equal keys.
     """
     line, source = tl.arange(0, system.shape[0])[:, None], tl.arange(0, system.shape[0])[None, :]
-    if system.shape[0] == 16 and TOKENS <= 8:
-        inverse = twice(_substitute_tokens(halves(system)[0], TOKENS))
-        return tl.where(line == source, 1.0, tl.where(source < 8, inverse, 0.0))
-    elif system.dtype == tl.float64:
+    if system.dtype == tl.float64:
         return tl.where(line == source, 1.0, _substitute_tokens(system, TOKENS))
     else:
         return _substitute_blocks(system, TOKENS, C.fine_parts)
@@ -90,26 +77,21 @@ def substitute(system: tl.tensor, TOKENS: tl.constexpr, C: tl.constexpr) -> tl.t
 @triton.jit
 def _substitute_tokens(system: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
     """One token at a time, off the tensor cores. Leaves out the diagonal."""
-    source, solved = tl.arange(0, system.shape[1])[None, :], system
-    UNROLLED: tl.constexpr = TOKENS if TOKENS <= 8 else 1
-    for node in tl.range(1, TOKENS, loop_unroll_factor=UNROLLED):
-        weights = tl.sum(tl.where(source == node, system, 0.0), 1, keep_dims=True)
-        solved = tl.fma(weights, line_of(solved, node), solved)
+    solved = system
+    for node in range(1, TOKENS):
+        solved = tl.fma(column_of(system, node), line_of(solved, node), solved)
     return solved.to(tl.float32)
 
 
 @triton.jit
 def _substitute_blocks(system: tl.tensor, TOKENS: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
-    """Doubles the solved blocks. The lines past the sources, a window's queries, come last."""
+    """Doubles the solved blocks."""
     line, source = tl.arange(0, system.shape[0])[:, None], tl.arange(0, system.shape[0])[None, :]
-    apart = tl.where(line < TOKENS, line ^ source, 2 * TOKENS)
+    apart = line ^ source
     inverse = tl.where(line == source, 1.0, tl.where(apart == 1, system, 0.0))
     for level in tl.static_range(1, 6):
         if 1 << level < TOKENS:
             solved = split(inverse, PARTS)
             links = split(tl.where(apart >> level == 1, system, 0.0), PARTS)
             inverse = dot(split(dot(solved, links), PARTS), solved, inverse)
-    if system.shape[0] > TOKENS:
-        followers = split(tl.where(line < TOKENS, 0.0, system), PARTS)
-        inverse = dot(followers, split(inverse, PARTS), inverse)
     return inverse

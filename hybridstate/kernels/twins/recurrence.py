@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.rows import LayerInputs, Rows
+from hybridstate.kernels.twins.convolution import convolve
 from hybridstate.kernels.twins.precision import in_full_precision
 from hybridstate.kernels.twins.states import (
     Change,
@@ -27,7 +28,7 @@ from hybridstate.kernels.twins.states import (
     store_state,
 )
 from hybridstate.kernels.twins.table import HostRow, checkpoints, lineage, rows_of, zero_padding
-from hybridstate.memory import prompt_chunk
+from hybridstate.memory import prompt_chunk, readable_history
 from hybridstate.mixers import Mixer, MixerWeights
 
 Tensor = torch.Tensor
@@ -153,8 +154,12 @@ def verify(
     weights: MixerWeights,
     inputs: LayerInputs,
     out: Tensor,
-    after_convolve: bool,
+    x: Tensor | None,
 ) -> None:
+    if x is not None:
+        convolve(
+            buffers, layer, rows.only(table.WINDOWS), weights, x, buffers["convolved"][: len(x)]
+        )
     zero_padding(rows, out)
     batch = rows_of(rows, rows.kinds & (table.VERIFY | table.EXTEND))
     size = buffers.config.max_width
@@ -177,7 +182,8 @@ def _verify_on_ring(
 
     config = buffers.config
     for row in batch:
-        if num_unfolded(buffers, layer, row, row.position) + row.width > config.history:
+        length = num_unfolded(buffers, layer, row, row.position)
+        if length > min(config.history - row.width, readable_history(config)):
             state = state_at(buffers, layer, row, row.position)
             store_state(buffers, layer, row, state, row.position)
     trees = lineage([row.masks() for row in batch], config.max_width, buffers.device)
