@@ -13,10 +13,11 @@ import torch
 from benchmarks.peers import Missing
 
 Result = dict[str, Any]
+TIMED_OUT = "no result after"
 
 
 class Child:
-    """One process, started on demand and again after it has died. It keeps what it compiled."""
+    """One process, which keeps what it compiled. It starts on demand, and anew after a failure."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._process = timeout, None
@@ -33,12 +34,12 @@ class Child:
         start = time.perf_counter()
         try:
             self._pipe.send(call)
-            result, usable = {"failed": f"no result after {self._timeout:g} s"}, False
+            result, usable = {"failed": f"{TIMED_OUT} {self._timeout:g} s"}, False
             if self._pipe.poll(self._timeout):
                 result, usable = self._pipe.recv()
         except (EOFError, OSError):
             result, usable = {"failed": "its process died"}, False
-        if not usable:
+        if not usable or "failed" in result:  # A failed capture, for one, spoils later ones.
             self.close()
         return {**result, "seconds": round(time.perf_counter() - start, 2)}
 
@@ -52,6 +53,7 @@ class Child:
 
 def _serve(pipe: Connection) -> None:
     torch.set_grad_enabled(False)
+    torch.set_num_threads(1)  # Many children work at once.
     while True:
         try:
             call = pipe.recv()

@@ -1,12 +1,15 @@
 """Redraw the plots and tables of docs/performance.md from the stored results.
 
-A suite's table goes between the lines `<!-- table: SUITE -->` and `<!-- end -->`. The table of
-hardware and versions is marked in the same way, with the name `machines`.
+A suite's table goes between the lines `<!-- table: SUITE -->` and `<!-- end -->`. Three more are
+marked in the same way: `machines`, and the mean leads at `equal_dtype` and at `equal_error`.
+All the times in one line of a table come from one run, except those that are marked as stated.
 """
 
 import argparse
 import re
+import statistics
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +23,11 @@ from hybridstate import CacheConfig
 
 ROOT = Path(__file__).parents[1]
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-MACHINES = "machines"
+#: The suites whose peers have a state of our dtype, and the one where ours has half the bytes.
+EQUAL_DTYPE, EQUAL_ERROR = ("race", "decode", "wide", "mamba2", "kda"), ("integers",)
+STATED = "†"
 #: These contestants are not peers. They show what one of our features costs.
-BASELINES = {"chain", "widest", "without", "pinned-copy"}
+BASELINES = {"chain", "widest", "without", "narrow", "pinned-copy"}
 #: Qwen3.5-9B's recurrent layers, and the memory that the second plot gives them.
 LAYERS, BUDGET = 24, 20 * 2**30
 
@@ -37,6 +42,8 @@ def _time(cell: Record, name: str) -> str:
         return ""
     if (time := results.time_of(cell, name)) is None:
         return "not run" if "skipped" in result else "failed"
+    if "stated" in result:
+        return _figure(time) + STATED
     return _figure(time) + (f" ({_figure(result['wall_us'])})" if "wall_us" in result else "")
 
 
@@ -49,7 +56,8 @@ def _rivals(cell: Record) -> dict[str, float]:
 def _row(cell: Record, contestants: list[str]) -> dict[str, str]:
     row = {"cell": cell["name"]}
     if "state" in cell:
-        row = {name: str(cell[name]) for name in ("state", "width", "heads", "batch")}
+        facts = "state", "peers' state", "gate", "width", "max_width", "heads", "batch"
+        row = {name: str(cell[name]) for name in facts if name in cell}
         row |= {"rows": cell["shape"]} if cell["shape"] != "chain" else {}
         row["floor"] = _figure(cell["floor_bytes"] / cell["machine"]["copy_bytes_per_us"])
     row |= {name: _time(cell, name) for name in contestants}
@@ -80,10 +88,67 @@ def _markdown(rows: list[dict[str, str]]) -> str:
     return "\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n"
 
 
+def _stated(cells: list[Record]) -> str:
+    sources = {
+        f"{STATED} The time of `{name}` is stated: it was {result['stated']}.\n\n"
+        for cell in cells
+        for name, result in cell["results"].items()
+        if "stated" in result
+    }
+    return "".join(sorted(sources))
+
+
+def _drift_table(cell: Record) -> str:
+    return _markdown(
+        [
+            {"contestant": name, **results.drift_figures(result)}
+            if "errors" in result
+            else {"contestant": f"{name} ({_time(cell, name)})"}
+            for name, result in cell["results"].items()
+        ]
+    )
+
+
 def table(cells: list[Record]) -> str:
     """One suite in Markdown, with its errors below."""
+    if cells[0]["suite"] == "drift":
+        return _drift_table(cells[0])
     contestants = list(dict.fromkeys(name for cell in cells for name in cell["results"]))
-    return _markdown([_row(cell, contestants) for cell in cells]) + _errors(cells, contestants)
+    rows = [_row(cell, contestants) for cell in cells]
+    return _markdown(rows) + _stated(cells) + _errors(cells, contestants)
+
+
+def _leads_row(title: dict[str, str], cells: list[Record]) -> dict[str, str]:
+    leads = [min(_rivals(cell).values()) / results.time_of(cell, "ours") for cell in cells]
+    fastest = {min(rivals, key=rivals.get) for rivals in map(_rivals, cells)}
+    found = [(name, result) for cell in cells for name, result in cell["results"].items()]
+    stated = {name for name, result in found if "stated" in result}
+    row = title | {
+        "cells": str(len(leads)),
+        "mean lead": f"{statistics.geometric_mean(leads):.2f}",
+        "least": f"{min(leads):.2f}",
+        "most": f"{max(leads):.2f}",
+        "fastest peers": ", ".join(name + STATED * (name in stated) for name in sorted(fastest)),
+    }
+    absent = {name for cell in cells for name in cell["results"] if not results.time_of(cell, name)}
+    return row | ({"peers without a time": ", ".join(sorted(absent))} if absent else {})
+
+
+def leads_table(suites: tuple[str, ...], cells: list[Record]) -> str:
+    """The geometric mean of our lead over the fastest peer, for each suite and state."""
+    raced = [c for c in cells if results.time_of(c, "ours") and set(_rivals(c)) - BASELINES]
+    rows = []
+    for suite in suites:
+        own = [cell for cell in raced if cell["suite"] == suite]
+        states = dict.fromkeys(cell["state"] for cell in own)
+        for state in states:
+            group = [cell for cell in own if cell["state"] == state]
+            facts = "suite", "state", "peers' state"
+            title = {name: group[0][name] for name in facts if name in group[0]}
+            rows.append(_leads_row(title, group))
+        if len(states) > 1 and suite in EQUAL_DTYPE:
+            rows.append(_leads_row({"suite": suite, "state": "all"}, own))
+    return _markdown(rows) + _stated([cell for cell in raced if cell["suite"] in suites])
 
 
 def machines_table(cells: list[Record]) -> str:
@@ -103,12 +168,19 @@ def machines_table(cells: list[Record]) -> str:
     )
 
 
+SUMMARIES = {
+    "machines": machines_table,
+    "equal_dtype": partial(leads_table, EQUAL_DTYPE),
+    "equal_error": partial(leads_table, EQUAL_ERROR),
+}
+
+
 def fill(page: str, cells: list[Record]) -> str:
     """`page` with a fresh table between each pair of markers whose suite has results."""
 
     def refill(match: re.Match[str]) -> str:
-        if match[2] == MACHINES:
-            return match[1] + machines_table(cells) + match[3]
+        if match[2] in SUMMARIES:
+            return match[1] + SUMMARIES[match[2]](cells) + match[3]
         suite = [cell for cell in cells if cell["suite"] == match[2]]
         return match[1] + table(suite) + match[3] if suite else match[0]
 
@@ -139,10 +211,12 @@ def plot_times(figure: Any, cells: list[Record]) -> None:
             if points:
                 style = {"color": f"C{number}", "linewidth": 2.5 if name == "ours" else 1.2}
                 label = "hybridstate" if name == "ours" else name
+                if any("stated" in cell["results"].get(name, {}) for cell in own):
+                    label, style["linestyle"] = f"{name} (stated)", "--"
                 (lines[label],) = axes.plot(*zip(*points, strict=True), marker=".", **style)
         y_label = "µs per layer and step" if axes is grid[0] else ""
         _style(axes, [c["batch"] for c in own], "batch", y_label, f"{state} state, width {width}")
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(f"Gated DeltaNet, a whole speculative step, {cells[0]['machine']['gpu']}")
 
 
@@ -190,7 +264,7 @@ def main(argv: list[str] | None = None) -> None:
     page.write_text(fill(text, cells), encoding="utf-8")
     draw(cells, args.docs)
     marked, measured = {m[2] for m in MARKED.finditer(text)}, {cell["suite"] for cell in cells}
-    for suite in sorted((marked ^ measured) - {MACHINES}):
+    for suite in sorted((marked ^ measured) - set(SUMMARIES)):
         print(f"{suite} has " + ("no results" if suite in marked else f"no markers in {page.name}"))
 
 

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import statistics
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,13 @@ def read(folder: Path) -> list[Record]:
     return list(newest.values())
 
 
+def on_machine(stated: Record, machine: Record) -> Record:
+    """A stated result, unless it was measured on another kind of GPU."""
+    if stated["gpu"] in (machine["gpu"] or ""):
+        return stated
+    return {"skipped": f"its time is stated only for an {stated['gpu']}"}
+
+
 def time_of(cell: Record, contestant: str) -> float | None:
     result = cell["results"].get(contestant, {})
     return result.get("us") if result.get("error", 0) <= MAX_ERROR else None
@@ -76,6 +84,26 @@ def verdict(cell: Record, target: Record) -> str:
     return "met" if all(time_of(cell, name) for name in target["against"]) else "incomplete"
 
 
+def means(cells: list[Record]) -> list[str]:
+    """A line for each geometric mean that the targets ask for."""
+    groups: dict[tuple[str, float], list[tuple[Record, Record]]] = {}
+    for cell in cells:
+        for target in cell["targets"]:
+            if target.get("mean") and ratio(cell, target):
+                groups.setdefault((cell["suite"], target["mean"]), []).append((cell, target))
+    lines = []
+    for (suite, aim), pairs in groups.items():
+        ratios = [ratio(*pair) for pair in pairs]
+        states = " and ".join(dict.fromkeys(cell["state"] for cell, _ in pairs))
+        whole = all(time_of(cell, name) for cell, target in pairs for name in target["against"])
+        lines.append(
+            f"{suite}, {states}: {statistics.geometric_mean(ratios):.2f}x for {aim:.2f} in the "
+            f"geometric mean of {len(ratios)} cells, and {min(ratios):.2f}x at least"
+            + ("" if whole else "; some peers are missing")
+        )
+    return lines
+
+
 def line(cell: Record) -> str:
     """One cell for a terminal: each time with its error in brackets, then the ratios."""
     parts = []
@@ -86,10 +114,22 @@ def line(cell: Record) -> str:
                 f"/{result['wall_us']:.0f}" if "wall_us" in result else ""
             )
             text += f" ({result['error']:.1e})" if "error" in result else ""
+            text += " (stated)" if "stated" in result else ""
             text += "" if time_of(cell, name) else " WRONG"
+        elif "errors" in result:
+            text = ", ".join(drift_figures(result).values())
         parts.append(f"{name} {text}")
     for target in cell["targets"]:
         if (achieved := ratio(cell, target)) is not None:
             aim = f" for {target['ratio']:.2f} {verdict(cell, target)}" if target["ratio"] else ""
             parts.append(f"{achieved:.2f}x{aim}")
-    return f"{cell['suite']} {cell['name']:20} " + " | ".join(parts)
+    separator = "\n    " if cell["suite"] == "drift" else " | "
+    return f"{cell['suite']} {cell['name']:20} " + separator.join(parts)
+
+
+def drift_figures(result: Record) -> dict[str, str]:
+    """By speed of decay: the error, and in brackets its part beyond the output's rounding."""
+    return {
+        speed: f"{error:.2e} ({result['beyond_rounding'][speed]:.1e})"
+        for speed, error in result["errors"].items()
+    }

@@ -12,13 +12,14 @@ from dataclasses import asdict, replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from benchmarks import results
-from benchmarks.children import Child
+from benchmarks.children import TIMED_OUT, Child, Result
 from benchmarks.peers import fla
-from benchmarks.suites import SUITES, Cell
+from benchmarks.suites import SUITES, Cell, Measure
 
 try:
     from tqdm import tqdm
@@ -30,8 +31,24 @@ MAX_WORKERS = 16
 SCRIPTS = ("accuracy", "generation")
 ALL_SUITES = (*SUITES, *SCRIPTS)
 Chosen = list[tuple[str, Cell]]
-#: A suite, a cell and a contestant, by name.
-Key = tuple[str, str, str]
+#: Failures that may come only from compiling side by side, and so deserve a second try.
+CROWDING = re.compile(r"out of memory|alloc|died", re.IGNORECASE)
+#: Contestants whose kernels are compiled for each shape, and kept only in memory.
+CUTE = ("flashinfer", "flashinfer-bf16", "sglang-fused")
+
+
+class Call(NamedTuple):
+    """One call that compiles."""
+
+    label: str
+    #: The `identity` of the measurement that it prepares.
+    key: str
+    run: partial
+
+
+def identity(measure: Measure) -> str:
+    """Cells that hold the same measurement, as race and integers do, share one result."""
+    return repr(measure)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -46,7 +63,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--only", nargs="+", default=["*"], metavar="NAME", help="contestants: ours 'sglang*'")
     add("--compile", action="store_true", help="first compile in parallel, which saves minutes")
     add("--jobs", type=int, default=min(MAX_WORKERS, os.cpu_count() or 1), help="for --compile")
-    add("--repeats", type=int, default=5, help="timed passes, of which the median is kept")
+    add("--repeats", type=int, default=5, help="the most timed passes; the median is kept")
     add("--timeout", type=float, default=300, help="seconds for one contestant in one cell")
     add("--list", action="store_true", help="only print the chosen cells and contestants")
     args = parser.parse_args(argv)
@@ -82,42 +99,53 @@ def choose(suites: list[str], pattern: str, only: list[str]) -> Chosen:
     return chosen
 
 
-def compile_jobs(chosen: Chosen) -> list[list[tuple[Key, partial]]]:
+def compile_jobs(chosen: Chosen) -> list[list[Call]]:
     """Calls that compile, grouped so that a kernel is compiled by one child. Slowest first."""
-    jobs: dict[tuple, list[tuple[Key, partial]]] = {}
+    jobs: dict[tuple, list[Call]] = {}
+    seen = set()
     for suite, cell in chosen:
         for name, measure in cell.contestants.items():
-            key, call = (suite, cell.name, name), partial(measure, repeats=0)
-            if name.startswith("fla") and name != "flashinfer":
+            if (key := identity(measure)) in seen:
+                continue
+            seen.add(key)
+            call = Call(f"{suite} {cell.name} {name}", key, partial(measure, repeats=0))
+            if name in ("fla", "fla-vk"):
                 for share in range(fla.SHARES):
-                    jobs.setdefault((0, suite, share), []).append((key, partial(call, share=share)))
-            elif name == "flashinfer":  # compiled for each shape, and kept only in memory
-                jobs[1, key] = [(key, call)]
+                    part = call._replace(run=partial(call.run, share=share))
+                    jobs.setdefault((2, 0, suite, share), []).append(part)
+            elif name in CUTE:
+                jobs[1, 0, key] = [call]
             else:
-                rank = 3 if name.startswith("sglang") else 2
-                jobs.setdefault((rank, suite, cell.kernels, name), []).append((key, call))
-    return [jobs[group] for group in sorted(jobs, key=lambda group: group[0])]
+                rank = 3 if name.startswith(("sglang", "vllm", "flashinfer")) else 0
+                group = (rank, -cell.facts.get("width", 0), suite, cell.kernels, name)
+                jobs.setdefault(group, []).append(call)
+    return [jobs[group] for group in sorted(jobs, key=lambda group: group[:2])]
 
 
-def compile_all(chosen: Chosen, children: list[Child]) -> dict[Key, Child]:
-    """Returns the child that compiled each measurement, which will be the quickest to run it."""
+def compile_all(
+    chosen: Chosen, children: list[Child]
+) -> tuple[dict[str, Child], dict[str, Result]]:
+    """By `identity`: the child that compiled each measurement, and failures that would recur."""
     waiting: queue.SimpleQueue = queue.SimpleQueue()
-    jobs, homes = compile_jobs(chosen), {}
+    jobs, homes, failures = compile_jobs(chosen), {}, {}
     for job in [*jobs, *[None] * len(children)]:
         waiting.put(job)
 
     def work(child: Child) -> None:
         for job in iter(waiting.get, None):
-            for key, call in job:
-                homes[key], result = child, child.run(call)
+            hung = None
+            for call in job:
+                homes[call.key], result = child, hung or child.run(call.run)
                 bar.update()
-                if "failed" in result:
-                    bar.write(f"compiling {' '.join(key)}: {result['failed'][:200]}")
-                    break
+                if reason := result.get("failed"):
+                    bar.write(f"compiling {call.label}: {reason[:200]}")
+                    hung = result if reason.startswith(TIMED_OUT) else None
+                    if not CROWDING.search(reason):
+                        failures[call.key] = result
 
     with _bar(sum(map(len, jobs)), "compiling") as bar, ThreadPoolExecutor(len(children)) as pool:
         list(pool.map(work, children))
-    return homes
+    return homes, failures
 
 
 def _bar(total: int, name: str) -> tqdm:
@@ -131,15 +159,19 @@ def measure_all(chosen: Chosen, args: argparse.Namespace) -> list[results.Record
     children = [Child(args.timeout) for _ in range(args.jobs if args.compile else 1)]
     records: list[results.Record] = []
     try:
-        homes = compile_all(chosen, children) if args.compile else {}
+        homes, known = compile_all(chosen, children) if args.compile else ({}, {})
         compiled = time.perf_counter()
         with _bar(sum(len(cell.contestants) for _, cell in chosen), "timing") as bar:
             for suite, cell in chosen:
                 found = {}
                 for name, measure in cell.contestants.items():
-                    child = homes.get((suite, cell.name, name), children[0])
-                    found[name] = child.run(partial(measure, repeats=args.repeats))
+                    if (key := identity(measure)) not in known:
+                        child = homes.get(key, children[0])
+                        known[key] = child.run(partial(measure, repeats=args.repeats))
+                    found[name] = known[key]
                     bar.update()
+                for name, result in cell.stated.items():
+                    found[name] = results.on_machine(result, machine)
                 about = {"suite": suite, "name": cell.name, **cell.facts}
                 targets = list(map(asdict, cell.targets))
                 records.append({**about, "targets": targets, "results": found})
@@ -149,6 +181,8 @@ def measure_all(chosen: Chosen, args: argparse.Namespace) -> list[results.Record
     finally:
         for child in children:
             child.close()
+    for mean in results.means(records):
+        print(mean)
     print(f"compiling {compiled - start:.0f} s, timing {time.perf_counter() - compiled:.0f} s")
     print("microseconds per layer[/on the wall clock] (error); " + str(path or "no --out given"))
     return records

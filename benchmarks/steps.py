@@ -21,6 +21,8 @@ class Contestant:
 
     #: Whether a warm-up needs all the layers, because kernels may be compiled for their number.
     counts_layers = False
+    #: Whether the convolution's result is rounded to 16 bits before the step's own recurrence.
+    rounds_convolution = True
 
     def __init__(self, work: Workload) -> None:
         self.work = work
@@ -47,7 +49,7 @@ class Ours(Contestant):
         case = work.case
         sizes = {"max_requests": work.num_slots, "max_width": case.width}
         dtypes = {"dtype": case.dtype, "state_dtype": case.state_dtype}
-        config = CacheConfig(case.mixer, range(work.layers), **sizes, **dtypes, **options)
+        config = CacheConfig(case.mixer, range(work.layers), **(sizes | dtypes | options))
         self.cache = cache = RecurrentCacheManager(config, case.device)
         self.frame = cache.frame(case.batch, case.width, trees=case.shape == "tree")
         self.parents = torch.tensor([work.parents] * case.batch, device=case.device)
@@ -67,6 +69,7 @@ class Ours(Contestant):
 
     def _layers(self, step: Step, index: int) -> Tensor:
         work, cache = self.work, self.cache
+        work.before_step()
         if self.frame.trees:
             step.set_parents(self.parents)
         first = cache.forward(step, 0, work.weights, work.x[0], work.a[0], work.b[0])
@@ -76,6 +79,7 @@ class Ours(Contestant):
             cache.promote(step, leaves=work.last[index])
         elif work.case.width > 1:
             cache.promote(step, work.accepted[index])
+        work.after_step(index, first)
         return first
 
     def _run(self, turns: int) -> Tensor:
@@ -112,10 +116,12 @@ class Peer(Contestant):
     def _run(self, turns: int) -> Tensor:
         for index in range(self.work.case.steps):
             for turn in range(turns):
+                self.work.before_step()
                 first = self.layer(0, turn, index)
                 for layer in range(1, self.work.layers):
                     self.layer(layer, turn, index)
                 self.commit(turn, index)
+                self.work.after_step(index, first)
         return first
 
     def first_pass(self) -> Tensor:
@@ -135,7 +141,7 @@ def measure_steps(
     """
     work = Workload(case, None if repeats or kind.counts_layers else min(case.layers, 2))
     contestant = kind(work, **options)
-    tokens, answer = expected(case)
+    tokens, answer = expected(work, kind.rounds_convolution)
     output = contestant.first_pass().reshape(-1, *answer.shape[1:])
     error = relative_error(output[tokens], answer)
     if not repeats:

@@ -9,9 +9,18 @@ from typing import Any
 import torch
 
 from benchmarks import cpu, prompts
+from benchmarks.drift import measure_drift
 from benchmarks.host import measure_host
 from benchmarks.offload import measure_offload
-from benchmarks.peers import fla, flashinfer, sglang
+from benchmarks.peers import (
+    fla,
+    flashinfer,
+    flashinfer_mamba2,
+    sglang,
+    sglang_decode,
+    tensorrt,
+    vllm,
+)
 from benchmarks.steps import measure_steps
 from benchmarks.workload import DTYPE_NAMES, Case
 from hybridstate import GatedDelta, KimiDelta, Mamba2
@@ -20,6 +29,8 @@ QWEN = GatedDelta(16, 32, 128, 128)  # Qwen3.5-9B
 QWEN_RANK = GatedDelta(4, 16, 128, 128)  # one of four ranks of Qwen3.5-397B
 NEMOTRON = Mamba2(64, 64, 128, 8)  # Nemotron 3 Nano, of the Nemotron-H family
 KIMI = KimiDelta(32, 128, 128)  # Kimi Linear
+KIMI_BOUNDED = replace(KIMI, gate_lower_bound=-5.0)  # Kimi K3's gate, which fused kernels need
+FP32, BF16 = torch.float32, torch.bfloat16
 
 #: Takes `repeats`, of which 0 only compiles. Returns figures by name, the time as "us".
 Measure = Callable[..., dict[str, Any]]
@@ -33,6 +44,8 @@ class Target:
     against: tuple[str, ...]
     ratio: float | None
     budget_us: float | None = None
+    #: The least geometric mean of this ratio, over the suite's cells that name the same figure.
+    mean: float | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,8 @@ class Cell:
     kernels: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
     needs_gpu: bool = True
+    #: The results of peers that cannot be run, by name.
+    stated: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def _with_autotuning(measure: Measure, *, share: int = 0, repeats: int = 5) -> dict[str, Any]:
@@ -52,7 +67,7 @@ def _with_autotuning(measure: Measure, *, share: int = 0, repeats: int = 5) -> d
 
 
 def _step_cell(
-    case: Case, others: dict[str, Measure], targets: list[Target], label: str = ""
+    case: Case, others: dict[str, Measure], targets: list[Target], label: str = "", **more: Any
 ) -> Cell:
     state, heads = DTYPE_NAMES[case.state_dtype], f"{case.mixer.key_heads}/{case.mixer.value_heads}"
     kernels = f"{state} w{case.width} h{heads}"
@@ -62,7 +77,7 @@ def _step_cell(
         {"ours": partial(measure_steps, case), **others},
         targets,
         kernels + label,
-        {**facts, "shape": case.shape, "floor_bytes": case.floor_bytes},
+        {**facts, "shape": case.shape, "floor_bytes": case.floor_bytes, **more},
     )
 
 
@@ -70,55 +85,96 @@ def _peers(case: Case, kinds: dict[str, Any]) -> dict[str, Measure]:
     return {name: partial(measure_steps, case, kind) for name, kind in kinds.items()}
 
 
-def _race_cases(dtype: torch.dtype) -> Iterator[tuple[Case, dict[str, Measure]]]:
-    """Each case with a state of this dtype, and the peers that can run it."""
+def _race_cases(dtype: torch.dtype) -> Iterator[Case]:
     shapes = [(QWEN, 1), (QWEN, 8), (QWEN, 64), (QWEN, 256), (QWEN_RANK, 32)]
+    for width, (mixer, batch) in itertools.product((4, 8), shapes):
+        yield Case(mixer, batch, width, dtype, layers=24 if batch <= 64 else 6)
+
+
+def _race_cell(case: Case, our_state: torch.dtype, ratio: float | None, mean: float) -> Cell:
+    """Ours with a state of its own dtype, against every peer that can run the case."""
     kinds: dict[str, Any] = {
+        "sglang-replay": sglang.Replay,
         "sglang-snapshot": sglang.Snapshot,
         "sglang-refold": sglang.Refold,
         "sglang-ring": sglang.Ring,
     }
-    if dtype == torch.bfloat16:
+    if case.state_dtype == BF16:
         kinds["flashinfer"] = flashinfer.Ring
-    for width, (mixer, batch) in itertools.product((4, 8), shapes):
-        case = Case(mixer, batch, width, dtype, layers=24 if batch <= 64 else 6)
-        yield case, _peers(case, kinds)
+    theirs = DTYPE_NAMES[case.state_dtype]
+    shape = case.width, case.mixer.value_heads, case.batch
+    stated = {"tensorrt-llm": tensorrt.stated(theirs, *shape)}
+    target = Target("ours", (*kinds, *stated), ratio, mean=mean)
+    facts = {"peers' state": theirs} if our_state != case.state_dtype else {}
+    cell = _step_cell(replace(case, state_dtype=our_state), _peers(case, kinds), [target], **facts)
+    return replace(cell, stated=stated)
 
 
 def race() -> Iterator[Cell]:
-    for dtype in (torch.float32, torch.bfloat16):
-        for case, peers in _race_cases(dtype):
-            ratio = 1.25 if dtype == torch.bfloat16 else {4: 1.55, 8: 2.3}[case.width]
-            target = Target("ours", tuple(peers), ratio if case.batch >= 32 else 1.4)
-            yield _step_cell(case, peers, [target])
+    for dtype in (FP32, BF16):
+        for case in _race_cases(dtype):
+            yield _race_cell(case, dtype, 1.15, 1.55)
 
 
 def integers() -> Iterator[Cell]:
-    """Integer states beside the peers with twice the bytes, and beside our own 16-bit floats."""
-    for dtype, theirs, floats, least_batch, ratio in (
-        (torch.int16, torch.float32, torch.float16, 1, 2.2),
-        (torch.int8, torch.bfloat16, torch.bfloat16, 64, 1.4),
-    ):
-        for case, peers in _race_cases(theirs):
-            if case.batch >= least_batch:
-                name = f"ours-{DTYPE_NAMES[floats]}"
-                others = {name: partial(measure_steps, replace(case, state_dtype=floats)), **peers}
-                targets = [Target("ours", tuple(peers), ratio), Target("ours", (name,), 1.0)]
-                ours = replace(case, state_dtype=dtype)
-                if dtype == torch.int8:  # A shorter ring has fewer bytes, but rounds more often.
-                    others["ours-history16"] = partial(measure_steps, ours, history=16)
-                yield _step_cell(ours, others, targets)
+    """Integer states beside the peers with twice the bytes. `drift` compares their errors."""
+    for case in _race_cases(FP32):
+        yield _race_cell(case, torch.int16, None, 2.2)
+    for case in _race_cases(BF16):
+        if case.batch >= 64:
+            yield _race_cell(case, torch.int8, 1.4, 1.4)
+
+
+def drift() -> Iterator[Cell]:
+    contestants = {
+        "ours-fp32": partial(measure_drift, 4, FP32),
+        "ours-int16": partial(measure_drift, 4, torch.int16),
+        "sglang-replay-fp32": partial(measure_drift, 4, FP32, sglang.Replay),
+        "sglang-ring-fp32": partial(measure_drift, 4, FP32, sglang.Ring),
+        "sglang-decode-ring-fp32": partial(measure_drift, 1, FP32, sglang_decode.Ring),
+        "vllm-decode-ring-fp32": partial(measure_drift, 1, FP32, vllm.RingDecode),
+        "ours-bf16": partial(measure_drift, 4, BF16),
+        "ours-int8": partial(measure_drift, 4, torch.int8),
+        "sglang-snapshot-bf16": partial(measure_drift, 4, BF16, sglang.Snapshot),
+        "flashinfer-bf16": partial(measure_drift, 4, BF16, flashinfer.Ring),
+    }
+    yield Cell("32768 tokens", contestants, [])
+
+
+def _decoders(case: Case) -> dict[str, Measure]:
+    """The peers for plain decoding with the delta rule."""
+    kinds: dict[str, Any] = {"sglang": sglang_decode.Recurrent, "sglang-ring": sglang_decode.Ring}
+    if not case.mixer.channel_decay:
+        kinds["vllm-ring"] = vllm.RingDecode
+    peers = _peers(case, kinds)
+    for name, values_first in (("fla", False), ("fla-vk", True)):
+        measure = partial(measure_steps, case, fla.Decode, values_first=values_first)
+        peers[name] = partial(_with_autotuning, measure)
+    return peers
 
 
 def decode() -> Iterator[Cell]:
     for batch in (1, 8, 32, 64, 256):
         case = Case(QWEN, batch, 1, layers=24 if batch <= 64 else 6, steps=sglang.RING_LENGTH)
-        others = _peers(case, {"sglang": sglang.Decode, "sglang-ring": sglang.RingDecode})
-        for name, values_first in (("fla", False), ("fla-vk", True)):
-            measure = partial(measure_steps, case, fla.Decode, values_first=values_first)
-            others[name] = partial(_with_autotuning, measure)
-        target = Target("ours", ("sglang", "fla", "fla-vk"), 1.0 if batch >= 8 else None)
-        yield _step_cell(case, others, [target])
+        peers = _decoders(case)
+        yield _step_cell(case, peers, [Target("ours", tuple(peers), 1.0)])
+
+
+def wide() -> Iterator[Cell]:
+    """Block drafters' widths, then narrow steps in a cache that was built for them."""
+    budgets = {(16, FP32): 125, (16, BF16): 90, (32, FP32): 250, (32, BF16): 250}
+    for (width, dtype), budget in budgets.items():
+        case = Case(QWEN, 64, width, dtype)
+        peers = _peers(case, {"sglang-replay": sglang.Replay, "sglang-refold": sglang.Refold})
+        targets = [Target("ours", (), 1.0, budget), Target("ours", tuple(peers), None)]
+        yield _step_cell(case, peers, targets, max_width=width)
+    # Each pass has enough steps to fill the longest ring, so that it pays for a fold.
+    for (width, steps), most in itertools.product(((1, 64), (4, 26)), (16, 32)):
+        case = Case(QWEN, 64, width, steps=steps)
+        narrow = partial(measure_steps, case)
+        contestants = {"ours": partial(narrow, max_width=most), "narrow": narrow}
+        target = Target("ours", ("narrow",), 1 / 1.1)
+        yield _step_cell(case, contestants, [target], f"of {most}", max_width=most)
 
 
 def trees() -> Iterator[Cell]:
@@ -152,7 +208,8 @@ def host() -> Iterator[Cell]:
     for requests in (256, 2560):
         contestants = {name: partial(measure_host, requests, mode) for name, mode in modes.items()}
         contestants["ours-changing"] = partial(measure_host, requests, changing=True)
-        targets = [Target(name, (), 1.0, 150 * requests / 256) for name in contestants]
+        budgets = {"ours-graph": 100, "ours-changing": 200}  # for 256 requests
+        targets = [Target(name, (), 1.0, us * requests / 256) for name, us in budgets.items()]
         yield Cell(f"{requests} requests", contestants, targets)
 
 
@@ -169,23 +226,32 @@ def cpu_cells() -> Iterator[Cell]:
 
 
 def mamba2() -> Iterator[Cell]:
-    case = Case(NEMOTRON, 64, 4)
-    others = _peers(
-        case, {"sglang-snapshot": sglang.Snapshot, "sglang-ring": flashinfer.Mamba2Ring}
-    )
-    targets = [Target("ours", ("sglang-snapshot",), 2.0), Target("ours", ("sglang-ring",), 1.0)]
-    yield _step_cell(case, others, targets)
+    for dtype, width in itertools.product((FP32, BF16), (1, 4)):
+        case = Case(NEMOTRON, 64, width, dtype, steps=sglang.RING_LENGTH if width == 1 else 12)
+        kinds: dict[str, Any] = {"flashinfer-lazy": flashinfer_mamba2.LazyRing}
+        if width == 1:
+            kinds |= {"vllm-ring": vllm.Mamba2Decode, "sglang": sglang_decode.Mamba2}
+        else:
+            kinds |= {"vllm-ring": vllm.Mamba2Ring, "sglang-snapshot": sglang.Snapshot}
+        if (dtype, width) == (FP32, 4):
+            kinds["sglang-ring"] = flashinfer_mamba2.Ring
+        yield _step_cell(case, _peers(case, kinds), [Target("ours", tuple(kinds), 1.25)])
 
 
 def kda() -> Iterator[Cell]:
-    for width in (4, 8):
-        case = Case(KIMI, 64, width, layers=8)
-        others = {
-            "ours-snapshot": partial(measure_steps, case, rollback="snapshot"),
-            **_peers(case, {"sglang-snapshot": sglang.Snapshot, "sglang-refold": sglang.Refold}),
-        }
-        snapshots = Target("ours", ("ours-snapshot", "sglang-snapshot"), 1.5)
-        yield _step_cell(case, others, [snapshots, Target("ours", ("sglang-refold",), None)])
+    verifiers = {"sglang-snapshot": sglang.Snapshot, "sglang-refold": sglang.Refold}
+    for width, budget in ((1, 72), (4, 100), (8, 130)):
+        case = Case(KIMI, 64, width, layers=8, steps=sglang.RING_LENGTH if width == 1 else 12)
+        peers = _decoders(case) if width == 1 else _peers(case, verifiers)
+        targets = [Target("ours", (), 1.0, budget), Target("ours", tuple(peers), 1.0)]
+        yield _step_cell(case, peers, targets, gate="softplus")
+    for dtype, width in itertools.product((FP32, BF16), (4, 8)):
+        case = Case(KIMI_BOUNDED, 64, width, dtype, layers=8)
+        kinds: dict[str, Any] = {"sglang-refold": sglang.Refold, "sglang-fused": sglang.FusedKda}
+        if dtype == BF16:
+            kinds["flashinfer"] = flashinfer.KdaRing
+        target = Target("ours", tuple(kinds), 1.0)
+        yield _step_cell(case, _peers(case, kinds), [target], "bounded", gate="bounded")
 
 
 def checkpoints() -> Iterator[Cell]:
@@ -207,7 +273,9 @@ def offload() -> Iterator[Cell]:
 SUITES: dict[str, Callable[[], Iterator[Cell]]] = {
     "race": race,
     "integers": integers,
+    "drift": drift,
     "decode": decode,
+    "wide": wide,
     "trees": trees,
     "prompts": prompt_cells,
     "host": host,

@@ -12,6 +12,7 @@ import torch
 T = TypeVar("T")
 Call = Callable[[], object]
 HEAD_START_CYCLES = 10_000_000  # about 5 ms, in which the host queues the work to be timed
+ENOUGH_MS = 150  # Passes that take this long together vary too little to be worth more repeats.
 
 
 def nothing() -> None:
@@ -72,6 +73,8 @@ def device_time(run: Call, device: str, repeats: int, prepare: Call = nothing) -
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end))
+        if len(times) > 2 and sum(times[1:]) > ENOUGH_MS:
+            break
     return statistics.median(times[1:]) * 1e3
 
 

@@ -1,6 +1,5 @@
 """Some steps as every contestant sees them, and their float64 answer."""
 
-import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,6 +34,8 @@ class Case:
     steps: int = 12
     dtype: torch.dtype = torch.bfloat16
     device: str = "cuda"
+    #: Whether states must be read from memory, as in a model, and not from the GPU's cache.
+    cold: bool = True
 
     @property
     def state_bytes(self) -> int:
@@ -53,22 +54,31 @@ class Case:
     @property
     def turns(self) -> int:
         """Disjoint batches that take turns, so that no state stays in the GPU's cache."""
-        if self.device == "cpu":
+        if self.device == "cpu" or not self.cold:
             return 1
         return max(1, min(8, round(COLD_BYTES / (self.layers * self.state_bytes))))
 
 
 class Inputs:
-    """Seeded weights and tokens, drawn on the device."""
+    """Seeded weights and tokens, drawn on the device.
+
+    The convolution's weights are powers of two. Its products are then exact even in the engines,
+    which round them to 16 bits, so every contestant's recurrence gets the same inputs.
+    """
 
     def __init__(self, mixer: Mixer, tokens: int, dtype: torch.dtype, device: str) -> None:
         self.mixer, self.dtype, self.device = mixer, dtype, device
         self._generator = torch.Generator(device).manual_seed(0)
         heads, mamba = mixer.value_heads, not mixer.delta_rule
+        taps = self.normal(mixer.conv_dim, mixer.conv_width) / 2
+        A_log = (self.normal(heads) - 2).float()
+        dt_bias = (self.normal(heads * mixer.decay_dim) - 1).float()
+        if mixer.gates.lower_bound is not None:  # Or else it would forget all in a few tokens.
+            dt_bias -= (4 / A_log.exp()).repeat_interleave(mixer.decay_dim)
         self.weights = MixerWeights(
-            conv_weight=self.normal(mixer.conv_dim, mixer.conv_width) / 2,
-            A_log=(self.normal(heads) - 2).float(),
-            dt_bias=(self.normal(heads * mixer.decay_dim) - 1).float(),
+            conv_weight=taps.sign() * taps.abs().log2().round().exp2(),
+            A_log=A_log,
+            dt_bias=dt_bias,
             conv_bias=self.normal(mixer.conv_dim) / 4 if mamba else None,
             D=self.normal(heads).float() if mamba else None,
         )
@@ -121,6 +131,12 @@ class Workload:
             [line.to(device, torch.int32) for line in lines] for lines in (order, counts, last)
         )
 
+    def before_step(self) -> None:
+        """Runs inside each contestant's graph. These tokens are the same in every step."""
+
+    def after_step(self, index: int, output: Tensor) -> None:
+        """Runs inside the graph too, and is given the first layer's output."""
+
     def per_layer(self, tensor: Tensor) -> Tensor:
         return tensor.expand(self.layers, *tensor.shape).clone(
             memory_format=torch.contiguous_format
@@ -130,21 +146,21 @@ class Workload:
         return torch.zeros(shape, dtype=dtype or self.case.dtype, device=self.case.device)
 
 
-@functools.cache
-def expected(case: Case) -> tuple[list[int], Tensor]:
+def expected(work: Workload, rounds_convolution: bool = True) -> tuple[list[int], Tensor]:
     """The tokens of the first and the last request, and their output in the last step."""
-    work = Workload(case, layers=1)
-    tokens, outputs = [], []
+    case, tokens, outputs = work.case, [], []
     for row in sorted({0, case.batch - 1}):
         oracle, slot = Oracle(case.mixer, work.weights), work.requests[0][row]
         oracle.conv, oracle.ssm = work.conv[slot].double(), work.ssm[slot].double()
-        first, width = sum(work.widths[:row]), work.widths[row]
+        first, width, kept = sum(work.widths[:row]), work.widths[row], []
         for leaves in work.leaves[:-1]:
             path = [leaves[row]]
             while path[0]:
                 path.insert(0, work.parents[path[0]])
-            oracle.extend(*work.inputs.tokens([first + node for node in path]))
-        window = work.inputs.tokens(slice(first, first + width))
-        outputs.append(oracle.verify(*window, parents=work.parents[:width])[0])
+            kept += (first + node for node in path)
+        oracle.extend(*work.inputs.tokens(kept))
+        x, a, b = work.inputs.tokens(slice(first, first + width))
+        x = x if rounds_convolution else x.double()
+        outputs.append(oracle.verify(x, a, b, parents=work.parents[:width])[0])
         tokens += range(first, first + width)
     return tokens, torch.cat(outputs)

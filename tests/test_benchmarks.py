@@ -6,21 +6,23 @@ import json
 import os
 import pickle
 import time
+from dataclasses import asdict
 from functools import partial
 
 import pytest
 import torch
 
-from benchmarks import cpu, peers, prompts, report, results, rounding, run, suites
+from benchmarks import cpu, drift, peers, prompts, report, results, rounding, run, suites
 from benchmarks.children import Child
 from benchmarks.host import measure_host
 from benchmarks.offload import measure_offload
-from benchmarks.peers import fla, sglang
+from benchmarks.peers import fla, sglang, sglang_decode, vllm
 from benchmarks.steps import Ours, measure_steps
-from benchmarks.workload import Case
+from benchmarks.workload import Case, Inputs
 from hybridstate import GatedDelta, KimiDelta, Mamba2
 
 GDN, KDA, MAMBA = GatedDelta(1, 2, 32, 32), KimiDelta(1, 32, 32), Mamba2(2, 16, 32)
+BOUNDED = KimiDelta(1, 32, 32, gate_lower_bound=-5.0)
 #: Twice the error of rounding a result to fp16, and four times for peers, which round more often.
 OURS, THEIRS = 5e-4, 1e-3
 
@@ -38,6 +40,7 @@ def tiny(mixer, width, device, batch=2, **fields):
         (GDN, 8, "shallow", {}),
         (GDN, 8, "tree", {}),
         (GDN, 4, "chain", {"checkpoint_interval": 8, "num_checkpoints": 64}),  # 16 take turns
+        (GDN, 4, "chain", {"max_width": 16}),
         (MAMBA, 4, "chain", {}),
         (KDA, 4, "chain", {"rollback": "snapshot"}),
     ],
@@ -58,6 +61,22 @@ def test_integer_states_have_less_error_than_the_peers_under_slow_decay():
     assert errors["our ring over int16"][0] < errors["a peer's ring over float32"][0] / 4
     assert errors["our ring over int16"][1] < 3e-4
     assert errors["our ring over int8"][0] < errors["bfloat16 snapshots"][0]
+
+
+def test_the_convolutions_products_need_no_rounding():
+    inputs = Inputs(GDN, 50, torch.bfloat16, "cpu")
+    x, weight = inputs.x[..., None], inputs.weights.conv_weight
+    assert torch.equal((x * weight).double(), x.double() * weight.double())
+    assert weight.abs().unique().numel() > 4
+
+
+def test_drift_tells_the_states_apart(device):
+    measure = partial(drift.measure_drift, 4, tokens=300, device=device)
+    fine, coarse = measure(torch.float32), measure(torch.int8)
+    for speed in drift.SPEEDS:
+        assert 1e-3 < fine["errors"][speed] < 2e-3  # the output's own rounding
+        assert fine["beyond_rounding"][speed] < 1e-4
+        assert 1e-3 < coarse["beyond_rounding"][speed] < coarse["errors"][speed] < 3e-2
 
 
 def test_a_models_distribution_is_compared_for_each_state():
@@ -103,7 +122,7 @@ def test_both_sides_of_the_cpu_suite_compute_the_same_layer(width, kernel):
 @pytest.fixture
 def interpreted_peers(device, monkeypatch):
     """What the peers' code assumes of a GPU and of compiled Triton, supplied on a CPU."""
-    if device != "cpu" or not {"sglang", "fla-core"} <= set(peers.installed()):
+    if device != "cpu" or not {"sglang", "vllm", "fla-core"} <= set(peers.installed()):
         pytest.skip("runs on a CPU, after python -m benchmarks.peers .peers --triton-only")
     tl = pytest.importorskip("triton.language")
 
@@ -117,6 +136,8 @@ def interpreted_peers(device, monkeypatch):
     ):
         monkeypatch.setitem(vars(module), "range", lambda *a: map(Index, builtins.range(*a)))
     monkeypatch.setattr(sglang.kernels("attention.fla.fused_recurrent"), "exp", lambda x: tl.exp(x))
+    monkeypatch.setitem(vars(sglang.kernels("replay")), "_REPLAY_USE_PTX", False)
+    monkeypatch.setattr(torch.accelerator, "device_index", contextlib.nullcontext)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setitem(vars(torch.cpu), "device", contextlib.nullcontext)
 
@@ -140,12 +161,21 @@ def interpreted_peers(device, monkeypatch):
         (sglang.Snapshot, GDN, 4, 2),
         (sglang.Snapshot, KDA, 4, 2),
         (sglang.Snapshot, MAMBA, 4, 2),
+        (sglang.Replay, GDN, 4, 3),
         (sglang.Refold, GDN, 4, 2),
         (sglang.Refold, KDA, 4, 2),
+        (sglang.Refold, BOUNDED, 4, 2),
         (sglang.Ring, GDN, 8, 5),
-        (sglang.Decode, GDN, 1, 2),
-        (sglang.RingDecode, GDN, 1, 18),
+        (sglang_decode.Recurrent, GDN, 1, 2),
+        (sglang_decode.Recurrent, KDA, 1, 2),
+        (sglang_decode.Ring, GDN, 1, 18),
+        (sglang_decode.Ring, KDA, 1, 18),
+        (sglang_decode.Mamba2, MAMBA, 1, 2),
+        (vllm.RingDecode, GDN, 1, 18),
+        (vllm.Mamba2Decode, MAMBA, 1, 18),
+        (vllm.Mamba2Ring, MAMBA, 8, 9),
         (fla.Decode, GDN, 1, 2),
+        (fla.Decode, KDA, 1, 2),
     ],
 )
 def test_peers_are_called_rightly(interpreted_peers, kind, mixer, width, steps):
@@ -169,10 +199,24 @@ def test_every_cell_can_be_sent_to_a_worker_and_is_compiled():
     assert len(set(keys)) == len(keys)
     assert sum(suite == "race" for suite, _ in chosen) == 20
     jobs = pickle.loads(pickle.dumps(run.compile_jobs(chosen)))
-    assert {key for job in jobs for key, _ in job} == set(keys)
+    measures = [measure for _, cell in chosen for measure in cell.contestants.values()]
+    assert {call.key for job in jobs for call in job} == set(map(run.identity, measures))
     for _, cell in chosen:
         for target in cell.targets:
-            assert {target.subject, *target.against} <= set(cell.contestants)
+            assert {target.subject, *target.against} <= {*cell.contestants, *cell.stated}
+
+
+def test_integers_share_the_peers_measurements_with_the_race():
+    race, both = (run.choose(names, "", ["*"]) for names in (["race"], ["race", "integers"]))
+    calls = [sum(map(len, run.compile_jobs(chosen))) for chosen in (race, both)]
+    assert calls[1] - calls[0] == len(both) - len(race) == 14
+
+
+def test_a_stated_time_counts_only_on_its_own_gpu():
+    cell = next(cell for cell in suites.race() if cell.name == "bf16 w8 h4/16 b32")
+    stated = cell.stated["tensorrt-llm"]
+    assert results.on_machine(stated, {"gpu": "NVIDIA H100 80GB HBM3"})["us"] == 31.5
+    assert all("skipped" in results.on_machine(stated, {"gpu": gpu}) for gpu in ("H200", None))
 
 
 @pytest.mark.parametrize(
@@ -234,6 +278,48 @@ def test_the_report_shows_the_newest_results_and_losses(tmp_path):
     assert text.startswith("Before.") and text.endswith("After.\n") and "stale" not in text
     assert report.fill(text, results.read(tmp_path)) == text
     assert len(list(tmp_path.glob("*.png"))) == 2
+
+
+def recorded(suite, cell, **times):
+    found = {name: {"us": time} for name, time in times.items()}
+    targets = [asdict(target) for target in cell.targets]
+    return {"suite": suite, "name": cell.name, **cell.facts, "targets": targets} | {
+        "results": found | cell.stated,
+        "machine": {"copy_bytes_per_us": 3e6},
+    }
+
+
+def test_means_are_against_the_fastest_peer_even_a_stated_one():
+    (first, second, *_), integer = suites.race(), next(suites.integers())
+    narrow = list(suites.wide())[-1]
+    cells = [
+        recorded("race", first, ours=11.8, **{"sglang-ring": 20.0}),  # 11.8 is stated
+        recorded("race", second, ours=5.0, **{"sglang-ring": 20.0}),  # 24.2 is stated
+        recorded("integers", integer, ours=5.9),
+        recorded("wide", narrow, ours=1.0, narrow=1.0),
+    ]
+    names = "race", "equal_dtype", "equal_error"
+    race, dtype, error = (report.fill(f"<!-- table: {n} -->\n<!-- end -->", cells) for n in names)
+    assert "| 11.8 | 20.0 | 11.8† | 1.00 |" in race and "† The time of `tensorrt-llm`" in race
+    assert "| race | fp32 | 2 | 2.00 | 1.00 | 4.00 | sglang-ring, tensorrt-llm† |" in dtype
+    assert "| integers | int16 | fp32 | 1 | 2.00 |" in error
+    assert "int16" not in dtype and "wide" not in dtype and "race" not in error
+    assert results.means(cells)[0] == (
+        "race, fp32: 2.00x for 1.55 in the geometric mean of 2 cells, and 1.00x at least; "
+        "some peers are missing"
+    )
+
+
+def test_the_report_shows_drift():
+    good = {"errors": {"fast": 2e-3}, "beyond_rounding": {"fast": 1e-3}}
+    cell = {
+        "suite": "drift",
+        "name": "",
+        "targets": [],
+        "results": {"a": good, "b": {"failed": ""}},
+    }
+    assert "| a | 2.00e-03 (1.0e-03) |\n| b (failed) |  |" in report.table([cell])
+    assert "a 2.00e-03 (1.0e-03)" in results.line(cell)
 
 
 def test_the_manual_shows_the_stored_results():

@@ -3,33 +3,39 @@
 They are loaded from the folder that `python -m benchmarks.peers` fills, without their engines.
 """
 
+import fcntl
 import functools
 import importlib
 import os
+import site
+import subprocess
 import sys
+import tempfile
 import types
 from pathlib import Path
 from typing import Any
 
 FOLDER = Path(os.environ.get("PEERS", Path(__file__).parents[2] / ".peers"))
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-
-
-def cute_name(python: str = PYTHON) -> str:
-    """Of the archive of FlashInfer's compiler, which works under one version of Python only."""
-    return f"cute-python{python}"
-
-
 VERSIONS = {
     "sglang": "1.0.1",
+    "vllm": "0.35.0",
     "fla-core": "0.6.2",
     "flashinfer-python": "0.7.8",
     "nvidia-cutlass-dsl": "4.8.0",
     "apache-tvm-ffi": "0.1.16",
 }
+
+
+def cute_name(python: str = PYTHON) -> str:
+    """Of the archive of the CuTe compiler, which works under one version of Python only."""
+    return f"cute-{VERSIONS['nvidia-cutlass-dsl']}-python{python}"
+
+
 #: A file that shows whether each part of the folder is there.
 MARKERS = {
     "sglang": "sglang/kernels/numerics.py",
+    "vllm": "vllm/model_executor",
     "fla-core": "fla/__init__.py",
     "flashinfer-python": f"{cute_name()}.tar.xz",
 }
@@ -57,6 +63,25 @@ def load(module: str) -> Any:
     return importlib.import_module(module)
 
 
+@functools.cache
+def unpack(name: str) -> Path:
+    """The folder of an archive's files, from which Python can then import."""
+    archive = require(f"{name}.tar.xz")
+    folder = Path(
+        tempfile.gettempdir(), f"hybridstate-{name}-{os.getuid()}-{archive.stat().st_size}"
+    )
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.stat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} belongs to another user; set TMPDIR")
+    with open(folder / "lock", "w") as lock:  # several workers get here at once
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "unpacked").exists():
+            subprocess.run(["tar", "-C", folder, "-xf", archive], check=True)
+            (folder / "unpacked").touch()
+    site.addsitedir(str(folder))
+    return folder
+
+
 def stand_in(name: str, **members: object) -> None:
     """Replace an engine's module that its kernels import, but do not need for their work."""
     module = sys.modules[name] = types.ModuleType(name)
@@ -69,5 +94,5 @@ def _put_first() -> None:
     sys.dont_write_bytecode = True
     for name in [name for name in sys.modules if name.partition(".")[0] == "fla"]:
         del sys.modules[name]  # transformers imports any version that is installed
-    for name in ("sglang", "flashinfer"):  # an installed package would win over a bare folder
+    for name in ("sglang", "vllm", "flashinfer"):  # an installed one would win over a bare folder
         stand_in(name, __path__=[str(FOLDER / name)])

@@ -1,9 +1,11 @@
-"""Fetch the peers' wheels from PyPI and keep the parts that are timed, in a folder of about 60 MB.
+"""Fetch the peers' wheels from PyPI and keep the parts that are timed, in a folder of about 57 MB.
 
 Keep that folder out of git. The peers are there to be timed, never to be copied from.
+Archives that the folder already holds are not built again.
 """
 
 import argparse
+import ast
 import re
 import shutil
 import subprocess
@@ -12,14 +14,17 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from benchmarks.peers import PYTHON, VERSIONS, cute_name
+from benchmarks.peers import PYTHON, VERSIONS, cute_name, libraries
 
-OPS = "sglang/kernels/ops/"
+OPS, VLLM_OPS = "sglang/kernels/ops/", "vllm/model_executor/layers/mamba/ops/"
 FILES = {
     "sglang": (
         "sglang/kernels/numerics.py",
         OPS + "attention/fla/fused_recurrent.py",
+        OPS + "attention/fla/kda_packed_decode_rowstream.py",
         OPS + "attention/fla/op.py",
+        OPS + "attention/kda_decode_mtp.py",
+        OPS + "attention/kda_packed_decode.py",
         OPS + "attention/linear/fused_recurrent_linear_replayssm.py",
         OPS + "attention/linear/fused_sigmoid_gating_recurrent.py",
         OPS + "attention/linear/gdn_replayssm_spec_decode.py",
@@ -30,6 +35,15 @@ FILES = {
         OPS + "mamba/mamba_state_scatter_triton.py",
         OPS + "mamba/triton_ops/mamba_ssm.py",
     ),
+    "vllm": (
+        VLLM_OPS + "causal_conv1d.py",
+        VLLM_OPS + "mamba_ssm.py",
+        VLLM_OPS + "replayssm_config.py",
+        VLLM_OPS + "selective_state_update_replayssm_",
+        VLLM_OPS + "triton_helpers.py",
+        "vllm/third_party/flash_linear_attention/ops/fused_recurrent",
+        "vllm/third_party/flash_linear_attention/ops/op.py",
+    ),
     "fla-core": (
         "fla/__init__.py",
         "fla/backends.py",
@@ -38,42 +52,28 @@ FILES = {
         "fla/ops/common/",
         "fla/ops/cp/",
         "fla/ops/gated_delta_rule/",
+        "fla/ops/kda/fused_recurrent.py",
         "fla/ops/utils/",
         "fla/utils/",
     ),
     "flashinfer-python": (
+        "flashinfer/experimental/kda_ucache_flush/kda_decode_bf16_wy_ucache_flush.py",
         "flashinfer/gdn_kernels/device_target.py",
         "flashinfer/gdn_kernels/gdn_decode_bf16_wy_ucache_flush.py",
         "flashinfer/mamba/checkpointing_ssu.py",
         "flashinfer/mamba/replayssm_materialize.py",
     ),
 }
+#: SGLang's default replay lies in a module that imports the whole engine. These parts are kept.
+REPLAY_SOURCE = "sglang/srt/layers/attention/hybrid_linear_attn_backend.py"
+REPLAY_PARTS = re.compile(
+    r"import (torch|triton)|from typing|_REPLAY_USE_PTX =|def _(mul_rn|fma_rn|decay_rank1|recon)"
+)
 OTHER_HARDWARE = re.compile(r"triton_ascend(?!/__init__)")
+UNUSED = re.compile(r"/iket/.*\.so$|^tvm_ffi/(3rdparty/libbacktrace|src)/")
 CUTE_COMPILER = [
     *(f"nvidia-cutlass-dsl{part}" for part in ("", "-libs-base", "-libs-core", "-libs-cu13")),
     "apache-tvm-ffi",
-]
-# What FlashInfer would compile on first use for the mamba2 suite's shape.
-MAMBA2_SETTINGS = {
-    **dict.fromkeys(("state_dtype", "weight_dtype", "matrixA_dtype"), "float"),
-    **dict.fromkeys(("input_dtype", "dt_dtype"), "nv_bfloat16"),
-    **{"stateIndex_dtype": "int32_t", "state_scale_type": "void", "enable_pdl": "false"},
-    **{"dim": 64, "dstate": 128, "heads_per_group": 8, "num_groups": 8},
-    **{"npredicted": 4, "max_window": 4, "philox_rounds": 0},
-}
-NVCC_FLAGS = [
-    *(
-        "-w",
-        "-Xlinker=-s",
-        "-shared",
-        "-Xcompiler=-fPIC",
-        "-std=c++17",
-        "-O3",
-        "-DNDEBUG",
-        "-use_fast_math",
-    ),
-    *("--expt-relaxed-constexpr", "-static-global-template-stub=false", "--compress-mode=size"),
-    *(f"-DFLASHINFER_ENABLE_{name}" for name in ("F16", "BF16", "FP8_E4M3", "FP8_E5M2")),
 ]
 
 
@@ -92,62 +92,63 @@ def extract(wheel: zipfile.ZipFile, prefixes: tuple[str, ...], folder: Path) -> 
     wheel.extractall(folder, [name for name in names if not OTHER_HARDWARE.search(name)])
 
 
+def excerpt(source: str, wanted: re.Pattern[str]) -> str:
+    """The module's statements whose first line, after any decorators, matches."""
+    lines = source.splitlines()
+    kept = [node for node in ast.parse(source).body if wanted.match(lines[node.lineno - 1])]
+    return "\n\n".join(map(ast.unparse, kept)) + "\n"
+
+
+def pack(tree: Path, archive: Path) -> None:
+    partial = archive.with_suffix(".partial")
+    xz = "xz --x86 --lzma2=preset=6,dict=256MiB"  # The compiler's two libraries are much alike.
+    subprocess.run(["tar", "-C", tree, "-I", xz, "-cf", partial, "."], check=True)
+    partial.replace(archive)
+
+
 def pack_cute(wheels: list[zipfile.ZipFile], tree: Path, archive: Path) -> None:
-    print("packing FlashInfer's compiler, which takes minutes", flush=True)
+    print("packing the CuTe compiler, which takes minutes", flush=True)
     for wheel in wheels:
-        needed = [n for n in wheel.namelist() if not ("/iket/" in n and n.endswith(".so"))]
-        wheel.extractall(tree, needed)
-    xz = "xz --x86 --lzma2=preset=6,dict=128MiB"
-    subprocess.run(["tar", "-C", tree, "-I", xz, "-cf", archive, "."], check=True)
+        wheel.extractall(tree, [name for name in wheel.namelist() if not UNUSED.search(name)])
+    pack(tree, archive)
 
 
-def build_mamba2(
-    flashinfer: zipfile.ZipFile, ffi: zipfile.ZipFile, tree: Path, folder: Path, arch: str
-) -> None:
-    """Compile the two CUDA kernels behind SGLang's Mamba2 ring, with FlashInfer's own flags."""
-    data = "flashinfer/data/"
-    includes = [data + "include", data + "cutlass/include", data + "spdlog/include"]
-    includes += [data + "cccl/" + part for part in ("cub", "libcudacxx/include", "thrust")]
-    kernels = ("checkpointing_ssu", "replayssm_materialize")
-    sources = [data + "csrc/" + name for name in (*kernels, "tvm_ffi_utils.h")]
-    extract(flashinfer, (*includes, *sources), tree)
-    extract(ffi, ("tvm_ffi/include",), tree)
-    csrc = tree / data / "csrc"
-    for kernel in kernels:
-        print(f"compiling {kernel}", flush=True)
-        template = (csrc / f"{kernel}_customize_config.jinja").read_text()
-        config = re.sub(r"{{ (\w+) }}", lambda match: str(MAMBA2_SETTINGS[match[1]]), template)
-        (csrc / f"{kernel}_config.inc").write_text(config)
-        command = ["nvcc", *NVCC_FLAGS, f"-gencode=arch=compute_{arch},code=sm_{arch}"]
-        command += [f"-I{tree / path}" for path in (*includes, "tvm_ffi/include")]
-        command += [*map(str, csrc.glob(f"{kernel}*.cu")), "-o", str(tree / f"{kernel}.so")]
-        subprocess.run(command, check=True)
-    libraries = [f"{kernel}.so" for kernel in kernels]
-    subprocess.run(["tar", "-C", tree, "-cJf", folder / "mamba2.tar.xz", *libraries], check=True)
+def build_libraries(wheels: list[zipfile.ZipFile], tree: Path, folder: Path, arch: str) -> None:
+    for wheel in wheels:
+        extract(wheel, libraries.SOURCES, tree)
+    for library in libraries.ALL:
+        if not (archive := folder / f"{library.name}.tar.xz").exists():
+            print(f"compiling {library.name}", flush=True)
+            (out := tree / library.name).mkdir()
+            library.build(tree, out / "library.so", arch)
+            pack(out, archive)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     parser.add_argument("folder", type=Path, help="the benchmarks look in $PEERS, or in .peers")
-    parser.add_argument("--triton-only", action="store_true", help="no FlashInfer: seconds, 2 MB")
+    parser.add_argument("--triton-only", action="store_true", help="no CuTe or CUDA: seconds, 2 MB")
     parser.add_argument("--arch", default="90a", help="of the GPU to be timed (default: 90a)")
     parser.add_argument("--python", default=PYTHON, help="version that will run the benchmarks")
     args = parser.parse_args()
     folder = args.folder.resolve()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        for peer in ("sglang", "fla-core"):
-            extract(download(peer, scratch, args.python), FILES[peer], folder)
+        peers = [peer for peer in FILES if not (args.triton_only and peer == "flashinfer-python")]
+        wheels = {peer: download(peer, scratch, args.python) for peer in peers}
+        for peer, wheel in wheels.items():
+            extract(wheel, FILES[peer], folder)
+        replay = excerpt(wheels["sglang"].read(REPLAY_SOURCE).decode(), REPLAY_PARTS)
+        (folder / OPS / "replay.py").write_text(replay)
         if args.triton_only:
             return
-        flashinfer = download("flashinfer-python", scratch, args.python)
-        extract(flashinfer, FILES["flashinfer-python"], folder)
         compiler = [download(part, scratch, args.python) for part in CUTE_COMPILER]
-        pack_cute(compiler, scratch / "cute", folder / f"{cute_name(args.python)}.tar.xz")
+        if not (archive := folder / f"{cute_name(args.python)}.tar.xz").exists():
+            pack_cute(compiler, scratch / "cute", archive)
         if shutil.which("nvcc"):
-            build_mamba2(flashinfer, compiler[-1], scratch / "cuda", folder, args.arch)
+            build_libraries([*wheels.values(), compiler[-1]], scratch / "cuda", folder, args.arch)
         else:
-            print("nvcc is not on the PATH, so SGLang's Mamba2 ring is left out")
+            print("nvcc is not on the PATH, so the peers that are written in CUDA are left out")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""flash-linear-attention's Gated DeltaNet."""
+"""flash-linear-attention's Gated DeltaNet and KDA."""
 
 import functools
 import os
@@ -83,7 +83,9 @@ class Decode(Peer):
             update(x, windows[layer], weight=weight, activation="silu")[0]
             for x, windows, weight in parts
         )
-        return kernels("ops.gated_delta_rule.fused_recurrent").fused_recurrent_gated_delta_rule_fwd(
+        name = "kda" if mixer.channel_decay else "gated_delta_rule"
+        kernel = getattr(kernels(f"ops.{name}.fused_recurrent"), f"fused_recurrent_{name}_fwd")
+        return kernel(
             q=q.view(-1, 1, mixer.key_heads, mixer.key_dim),
             k=k.view(-1, 1, mixer.key_heads, mixer.key_dim),
             v=v.view(-1, 1, mixer.value_heads, mixer.value_dim),
@@ -97,4 +99,5 @@ class Decode(Peer):
             use_qk_l2norm_in_kernel=True,
             use_beta_sigmoid_in_kernel=True,
             state_v_first=self.values_first,
+            **({"use_gate_in_kernel": True} if mixer.channel_decay else {}),
         )[0]

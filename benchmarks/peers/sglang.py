@@ -1,11 +1,13 @@
-"""SGLang's Triton kernels."""
+"""SGLang's kernels for speculative steps."""
 
 import functools
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from benchmarks.peers import load, stand_in
+from benchmarks.peers import cute_name, load, stand_in, unpack
+from benchmarks.peers.libraries import KdaDecodeLibrary
 from benchmarks.steps import Peer
 from benchmarks.workload import Workload
 
@@ -43,7 +45,14 @@ def _describe_platform() -> None:
     stand_in("sglang.srt.environ", envs=unset)
     stand_in("sglang.srt.batch_invariant_ops", is_batch_invariant_mode_enabled=lambda: False)
     stand_in("sglang.kernels.arch", current_arch=unset)
-    stand_in("sglang.kernels.jit.utils", is_arch_support_pdl=lambda: sm >= 90)
+    stand_in(
+        "sglang.kernels.jit.utils",
+        is_arch_support_pdl=lambda: sm >= 90,
+        cache_once=functools.cache,
+        make_cpp_args=unset,
+        load_jit=lambda *name, **sources: KdaDecodeLibrary().load(),
+    )
+    stand_in("sglang.kernels.jit.cute_aot_cache", get_jit_cache=lambda *name, **options: {})
     stand_in(
         "sglang.kernels.ops.attention.fla.utils",
         is_tf32_supported=True,
@@ -62,39 +71,73 @@ def kernels(name: str) -> Any:
     return load("sglang.kernels.ops." + name)
 
 
+def mamba2_operands(
+    work: Workload, layer: int, parts: tuple[Tensor, ...], rates: Tensor, shape: tuple[int, ...]
+) -> dict[str, Tensor]:
+    """The convolved `parts` and the weights, as every kernel from Mamba's lineage takes them."""
+    mixer = work.case.mixer
+    c, b, x, dt = (part.unflatten(0, shape) for part in (*parts, work.a[layer]))
+    return {
+        "x": x,
+        "dt": dt[..., None].expand_as(x),
+        "A": rates[:, None, None].expand(-1, mixer.value_dim, mixer.key_dim),
+        "B": b,
+        "C": c,
+        "D": work.weights.D[:, None].expand(-1, mixer.value_dim),
+        "dt_bias": work.weights.dt_bias[:, None].expand(-1, mixer.value_dim),
+        "out": x.new_empty(x.shape),
+    }
+
+
 class Verifier(Peer):
     """What all of SGLang's speculative paths share: the convolution and its rollback."""
 
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
-        case, taps = work.case, work.case.mixer.conv_width - 1
+        case, taps, channels = work.case, work.case.mixer.conv_width - 1, work.case.mixer.conv_dim
         self.scatter = kernels("mamba.mamba_state_scatter_triton")
-        self.conv, self.ssm = work.per_layer(work.conv), work.per_layer(work.ssm)
+        self.ssm, self.conv_weight = work.per_layer(work.ssm), work.weights.conv_weight
         self.rows = torch.arange(case.batch, dtype=torch.int32, device=case.device)
         self.starts = torch.arange(case.batch + 1, device=case.device).int() * case.width
-        inputs = work.zeros(work.layers, case.batch, case.mixer.conv_dim, case.width + taps - 1)
-        self.windows = inputs.unfold(3, taps, 1).transpose(2, 3)
+        if case.mixer.channel_decay:  # KDA keeps the channels innermost, and each token's window.
+            conv = work.per_layer(work.conv.mT)
+            windows = work.zeros(work.layers, case.batch, case.width, taps, channels)
+            self.conv, self.windows = conv.mT, windows.mT
+            self.conv_weight = self.conv_weight.float()
+        else:
+            inputs = work.zeros(work.layers, case.batch, channels, case.width + taps - 1)
+            self.conv = conv = work.per_layer(work.conv)
+            self.windows = windows = inputs.unfold(3, taps, 1).transpose(2, 3)
+        self.conv_pools = SimpleNamespace(conv=[conv], intermediate_conv_window=[windows])
 
     def pool(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.work.zeros(self.work.layers, self.work.num_slots, *shape, dtype=dtype)
 
-    def convolve(self, layer: int, turn: int) -> tuple[Tensor, Tensor, Tensor]:
-        work, case = self.work, self.work.case
+    def gate_pool(self, length: int) -> Tensor:
+        mixer = self.work.case.mixer
+        shape = mixer.value_heads, length, mixer.decay_dim
+        return self.pool(*shape, dtype=torch.float32).squeeze(-1)
+
+    def convolve(self, layer: int, turn: int) -> tuple[Tensor, ...]:
+        return self.work.case.mixer.split(self.convolve_channels(layer, turn, slice(None)))
+
+    def convolve_channels(self, layer: int, turn: int, channels: slice) -> Tensor:
+        work, case, bias = self.work, self.work.case, self.work.weights.conv_bias
         mixed = kernels("mamba.causal_conv1d_triton").causal_conv1d_update(
-            work.x[layer].view(case.batch, case.width, -1).transpose(1, 2),
-            self.conv[layer],
-            work.weights.conv_weight,
-            work.weights.conv_bias,
+            work.x[layer].view(case.batch, case.width, -1).mT[:, channels],
+            self.conv[layer, :, channels],
+            self.conv_weight[channels],
+            None if bias is None else bias[channels],
             "silu",
             conv_state_indices=work.slots[turn],
-            intermediate_conv_window=self.windows[layer],
+            intermediate_conv_window=self.windows[layer, :, :, channels],
             intermediate_state_indices=self.rows,
         )
-        return case.mixer.split(mixed.transpose(1, 2).view(case.batch * case.width, -1))
+        return mixed.mT.view(case.batch * case.width, -1)
 
     def commit(self, turn: int, index: int) -> None:
-        self.scatter.fused_conv_window_scatter_with_mask(
-            self.conv, self.windows, self.work.slots[turn], self.work.last[index], self.rows
+        self.scatter.scatter_conv_windows_after_mtp_verify(
+            self.conv_pools, self.work.slots[turn], self.work.last[index], None, None
         )
 
     def delta_rule(self, layer: int, turn: int, **mode: object) -> Tensor:
@@ -107,33 +150,20 @@ class Verifier(Peer):
             use_qk_l2norm_in_kernel=True,
             cu_seqlens=self.starts,
             is_kda=work.case.mixer.channel_decay,
+            lower_bound=work.case.mixer.gates.lower_bound,
             disable_state_update=True,
             cache_steps=work.case.width,
             **mode,
         )
 
     def mamba2_arguments(self, layer: int, turn: int, rates: Tensor) -> dict[str, Tensor]:
-        work, case, mixer = self.work, self.work.case, self.work.case.mixer
-        c, b, x, dt = (
-            part.unflatten(0, (case.batch, case.width))
-            for part in (*self.convolve(layer, turn), work.a[layer])
-        )
-        return {
-            "state": self.ssm[layer],
-            "x": x,
-            "dt": dt[..., None].expand_as(x),
-            "A": rates[:, None, None].expand(-1, mixer.value_dim, mixer.key_dim),
-            "B": b,
-            "C": c,
-            "D": work.weights.D[:, None].expand(-1, mixer.value_dim),
-            "dt_bias": work.weights.dt_bias[:, None].expand(-1, mixer.value_dim),
-            "state_batch_indices": work.slots[turn],
-            "out": x.new_empty(x.shape),
-        }
+        work, shape = self.work, (self.work.case.batch, self.work.case.width)
+        operands = mamba2_operands(work, layer, self.convolve(layer, turn), rates, shape)
+        return {**operands, "state": self.ssm[layer], "state_batch_indices": work.slots[turn]}
 
 
 class Snapshot(Verifier):
-    """One whole state per draft token, the accepted one copied back: the engines' default."""
+    """One whole state per draft token, the accepted one copied back."""
 
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
@@ -164,6 +194,29 @@ class Snapshot(Verifier):
         super().commit(turn, index)
 
 
+class Replay(Verifier):
+    """The default for Gated DeltaNet chains: every commit applies the accepted tokens' updates."""
+
+    def __init__(self, work: Workload) -> None:
+        super().__init__(work)
+        case, mixer = work.case, work.case.mixer
+        shape = work.layers, case.batch, case.width, mixer.value_heads
+        self.updates = [
+            work.zeros(*shape, *size, dtype=torch.float32)
+            for size in ([mixer.value_dim], [mixer.key_dim], [])
+        ]
+
+    def layer(self, layer: int, turn: int, index: int) -> Tensor:
+        pools = zip("ukg", self.updates, strict=True)
+        buffers = {f"{name}_states_buffer": pool[layer] for name, pool in pools}
+        return self.delta_rule(layer, turn, intermediate_state_indices=self.rows, **buffers)
+
+    def commit(self, turn: int, index: int) -> None:
+        replay = vars(kernels("replay"))["_reconstruct_ssm_from_tuples"]
+        replay(self.ssm, *self.updates, self.work.slots[turn], self.rows, self.work.last[index])
+        super().commit(turn, index)
+
+
 class Refold(Verifier):
     """A recurrent verify that keeps its raw inputs; every commit replays the accepted ones."""
 
@@ -172,8 +225,7 @@ class Refold(Verifier):
         mixer, width = work.case.mixer, work.case.width
         self.v = self.pool(mixer.value_heads, width, mixer.value_dim)
         self.k = self.pool(mixer.key_heads, width, mixer.key_dim)
-        self.g = self.pool(mixer.value_heads, width, mixer.decay_dim, dtype=torch.float32)
-        self.g = self.g.squeeze(-1)
+        self.g = self.gate_pool(width)
         self.beta = self.pool(mixer.value_heads, width, dtype=torch.float32)
         if mixer.channel_decay:
             module = kernels("attention.linear.kda_replayssm_spec_decode")
@@ -182,16 +234,12 @@ class Refold(Verifier):
             module = kernels("attention.linear.gdn_replayssm_spec_fold")
             self.fold = module.commit_gdn_replayssm_fold_all_layers
 
+    def rings(self, layer: int) -> dict[str, Tensor]:
+        pools = {"rawv": self.v, "rawk": self.k, "g": self.g, "beta": self.beta}
+        return {f"replayssm_{name}": pool[layer] for name, pool in pools.items()}
+
     def layer(self, layer: int, turn: int, index: int) -> Tensor:
-        return self.delta_rule(
-            layer,
-            turn,
-            cache_ring=True,
-            replayssm_rawv=self.v[layer],
-            replayssm_rawk=self.k[layer],
-            replayssm_g=self.g[layer],
-            replayssm_beta=self.beta[layer],
-        )
+        return self.delta_rule(layer, turn, cache_ring=True, **self.rings(layer))
 
     def commit(self, turn: int, index: int) -> None:
         work = self.work
@@ -203,6 +251,55 @@ class Refold(Verifier):
         super().commit(turn, index)
 
 
+class FusedKda(Refold):
+    """KDA's convolution and verify in one CuTe kernel, then the same fold.
+
+    It needs the bounded gate and a width of 2 to 8. Its optional norm is left out, as ours is.
+    """
+
+    rounds_convolution = False
+
+    def __init__(self, work: Workload) -> None:
+        unpack(cute_name())
+        super().__init__(work)
+        gpu = torch.cuda.get_device_properties(0)
+        capability = gpu.major, gpu.minor
+        arch = SimpleNamespace(
+            num_sms=gpu.multi_processor_count,
+            is_sm=lambda *wanted: wanted == capability,
+            cuda=SimpleNamespace(capability=capability, major=gpu.major),
+        )
+        self.module = kernels("attention.kda_decode_mtp")
+        self.module.current_arch = lambda: arch
+
+    def layer(self, layer: int, turn: int, index: int) -> Tensor:
+        work, mixer = self.work, self.work.case.mixer
+        sections = {
+            "x": mixer.split(work.x[layer][None]),
+            "w": self.conv_weight.chunk(3),
+            "cs": self.conv[layer].chunk(3, -2),
+            "intermediate_conv": self.windows[layer].chunk(3, -2),
+        }
+        return self.module.fused_kda_decode_mtp_dspark(
+            **{
+                f"{kind}_{name}": part
+                for kind, parts in sections.items()
+                for name, part in zip("qkv", parts, strict=True)
+            },
+            **self.rings(layer),
+            g=work.a[layer][None],
+            beta=work.b[layer][None],
+            A_log=work.weights.A_log,
+            dt_bias=work.weights.dt_bias,
+            recurrent_state=self.ssm[layer],
+            intermediate_ssm=None,
+            intermediate_state_indices=self.rows,
+            ssm_state_indices=work.slots[turn],
+            cu_seqlens=self.starts,
+            lower_bound=mixer.gates.lower_bound,
+        )
+
+
 class Ring(Verifier):
     """Gated DeltaNet's circular verify, with high and low parts."""
 
@@ -211,7 +308,7 @@ class Ring(Verifier):
         mixer, length = work.case.mixer, max(RING_LENGTH, 2 * work.case.width)
         self.d, self.d_low = (self.pool(mixer.value_heads, length, mixer.value_dim) for _ in "hl")
         self.k, self.k_low = (self.pool(mixer.key_heads, length, mixer.key_dim) for _ in "hl")
-        self.g = self.pool(mixer.value_heads, length, dtype=torch.float32)
+        self.g = self.gate_pool(length)
         self.sizes = {"max_cache_len": length, "max_spec_len": work.case.width}
         self.cursors = {
             "write_pos": work.zeros(work.num_slots, dtype=torch.int32),
@@ -253,54 +350,3 @@ class Ring(Verifier):
             accept_lens=accepted,
         )
         super().commit(turn, index)
-
-
-class Decode(Verifier):
-    """The default for one token: the convolution, then the packed fused recurrent kernel."""
-
-    def layer(self, layer: int, turn: int, index: int) -> Tensor:
-        work, mixer, weights = self.work, self.work.case.mixer, self.work.weights
-        slots = work.slots[turn]
-        mixed = kernels("mamba.causal_conv1d_triton").causal_conv1d_update(
-            *(work.x[layer], self.conv[layer], weights.conv_weight, None, "silu"),
-            conv_state_indices=slots,
-        )
-        out = mixed.new_empty(len(mixed), 1, mixer.value_heads, mixer.value_dim)
-        self.kernel(layer, index)(
-            *(mixed, work.a[layer], work.b[layer], weights.A_log, weights.dt_bias),
-            scale=mixer.key_dim**-0.5,
-            initial_state=self.ssm[layer],
-            out=out,
-            ssm_state_indices=slots,
-            use_qk_l2norm_in_kernel=True,
-        )
-        return out
-
-    def kernel(self, layer: int, index: int) -> Any:
-        module = kernels("attention.fla.fused_recurrent")
-        return module.fused_recurrent_gated_delta_rule_packed_decode
-
-    def commit(self, turn: int, index: int) -> None:
-        pass
-
-
-class RingDecode(Decode):
-    """The optional decode on a ring, which writes the state once in 16 tokens."""
-
-    def __init__(self, work: Workload) -> None:
-        super().__init__(work)
-        mixer = work.case.mixer
-        self.d = self.pool(mixer.value_heads, RING_LENGTH, mixer.value_dim, dtype=self.ssm.dtype)
-        self.k = self.pool(mixer.key_heads, RING_LENGTH, mixer.key_dim, dtype=self.ssm.dtype)
-        self.g = self.pool(mixer.value_heads, RING_LENGTH, dtype=torch.float32)
-        self.positions = [torch.full_like(self.rows, index) for index in range(RING_LENGTH)]
-
-    def kernel(self, layer: int, index: int) -> Any:
-        module = kernels("attention.linear.fused_recurrent_linear_replayssm")
-        return functools.partial(
-            module.fused_recurrent_linear_replayssm_decode,
-            d_cache=self.d[layer],
-            k_cache=self.k[layer],
-            g_cache=self.g[layer],
-            write_pos=self.positions[index % RING_LENGTH],
-        )
