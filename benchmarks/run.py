@@ -112,11 +112,11 @@ def compile_jobs(chosen: Chosen) -> list[list[Call]]:
             if name in ("fla", "fla-vk"):
                 for share in range(fla.SHARES):
                     part = call._replace(run=partial(call.run, share=share))
-                    jobs.setdefault((2, 0, suite, share), []).append(part)
+                    jobs.setdefault((0, 0, suite, share), []).append(part)
             elif name in CUTE:
-                jobs[1, 0, key] = [call]
+                jobs[2, 0, key] = [call]
             else:
-                rank = 3 if name.startswith(("sglang", "vllm", "flashinfer")) else 0
+                rank = 3 if name.startswith(("sglang", "vllm", "flashinfer")) else 1
                 group = (rank, -cell.facts.get("width", 0), suite, cell.kernels, name)
                 jobs.setdefault(group, []).append(call)
     return [jobs[group] for group in sorted(jobs, key=lambda group: group[:2])]

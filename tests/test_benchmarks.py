@@ -18,7 +18,7 @@ from benchmarks.host import measure_host
 from benchmarks.offload import measure_offload
 from benchmarks.peers import fla, sglang, sglang_decode, vllm
 from benchmarks.steps import Ours, measure_steps
-from benchmarks.workload import Case, Inputs
+from benchmarks.workload import Case, Inputs, Workload
 from hybridstate import GatedDelta, KimiDelta, Mamba2
 
 GDN, KDA, MAMBA = GatedDelta(1, 2, 32, 32), KimiDelta(1, 32, 32), Mamba2(2, 16, 32)
@@ -182,6 +182,18 @@ def test_peers_are_called_rightly(interpreted_peers, kind, mixer, width, steps):
     with fla.autotuning(fla.SHARES - 1):
         result = measure_steps(tiny(mixer, width, "cpu", steps=steps), kind, repeats=0)
     assert result["error"] < THEIRS
+
+
+@pytest.mark.filterwarnings("ignore:Triton is not supported", "ignore::RuntimeWarning")
+@pytest.mark.parametrize("mixer", [GDN, KDA])
+def test_sglang_rolls_back_windows_of_bfloat16(interpreted_peers, mixer):
+    """They take another kernel than float16, and the interpreter can only copy them."""
+    work = Workload(tiny(mixer, 4, "cpu", layers=2, dtype=torch.bfloat16))
+    peer = sglang.Verifier(work)
+    peer.convolve(1, 0)
+    peer.commit(0, 0)
+    for x, slot, count in zip(work.x[1].split(4), work.slots[0], work.accepted[0], strict=True):
+        assert torch.equal(peer.conv[1, slot], torch.cat([work.conv[slot], x[:count].T], 1)[:, -3:])
 
 
 @pytest.mark.filterwarnings("ignore:Triton is not supported")

@@ -34,6 +34,7 @@ FILES = {
         OPS + "mamba/mamba2_replayssm_spec.py",
         OPS + "mamba/mamba_state_scatter_triton.py",
         OPS + "mamba/triton_ops/mamba_ssm.py",
+        OPS + "memory/ptr_table.py",
     ),
     "vllm": (
         VLLM_OPS + "causal_conv1d.py",

@@ -18,6 +18,7 @@ Tensor = torch.Tensor
 POOLS, FILLED = (0, 7, 8, 9), 11
 #: The tactics that are timed a second time, for longer.
 FINALISTS = 8
+UNTUNED = -1
 
 
 class _Runner:
@@ -53,8 +54,7 @@ def _fastest_tactic(runner: Any, inputs: list[Any]) -> object:
         return device_time(graph, "cuda", repeats)
 
     ranked = sorted(runner.get_valid_tactics(inputs, None), key=lambda tactic: time(tactic, 2, 1))
-    untuned = -1
-    return min([untuned, *ranked[:FINALISTS]], key=lambda tactic: time(tactic, 8, 3))
+    return min([UNTUNED, *ranked[:FINALISTS]], key=lambda tactic: time(tactic, 8, 3))
 
 
 _TUNER = _Tuner()
@@ -105,7 +105,8 @@ class LazyRing(vllm.Mamba2Ring):
         sizes = case.batch, case.mixer.value_heads, case.width, LAZY_WINDOW
         scratch = self.module.allocate_checkpointing_ssu_scratch(*sizes, case.dtype, case.device)
         self.scratch = dict(zip(("cb_scaled", "cumAdt_vec", "cb_old"), scratch, strict=True))
-        _TUNER.tactic = None  # One that was chosen on a busy GPU must not be kept.
+        warming_up = work.layers < case.layers  # The GPU is then busy, and trials mean nothing.
+        _TUNER.tactic = UNTUNED if warming_up else None
 
     def layer(self, layer: int, turn: int, index: int) -> Tensor:
         arguments = self.arguments(layer, turn, -1, self.work.case.width)

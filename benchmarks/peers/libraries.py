@@ -40,6 +40,13 @@ MAMBA2_SETTINGS = {
 C_TYPES = {"fp32": "float", "bf16": "nv_bfloat16"}
 #: The most tokens that vLLM lets a ring hold before it folds them.
 LAZY_WINDOW = 16
+LAUNCHER = DATA + "include/flashinfer/mamba/launch_checkpointing_ssu.cuh"
+#: Edits to that launcher which leave out forms that no engine's call for these cells reaches, and
+#: so most of the compiler's work: uneven rows, no softplus, and warps set from the environment.
+UNREACHED = {
+    r"\S+ operator\(\)<(D_SPLIT, true|HEADS_PER_CTA, PNW, false)>\(\)": 'FLASHINFER_CHECK(false, "")',
+    r"<HEADS_PER_CTA, PNW, true>": "<HEADS_PER_CTA, (HEADS_PER_CTA > 4 ? HEADS_PER_CTA : 4), true>",
+}
 
 
 class Library:
@@ -84,8 +91,12 @@ class Mamba2Library(Library):
         template = (csrc / f"{self.kernel}_customize_config.jinja").read_text()
         config = re.sub(r"{{ (\w+) }}", lambda match: str(settings[match[1]]), template)
         (csrc / f"{self.kernel}_config.inc").write_text(config)
+        for form, edited in UNREACHED.items():
+            (tree / LAUNCHER).write_text(re.sub(form, edited, (tree / LAUNCHER).read_text()))
         includes = [tree / path for path in (*FLASHINFER_INCLUDES, *FFI_INCLUDES)]
-        _nvcc(FLASHINFER_FLAGS, includes, sorted(csrc.glob(f"{self.kernel}*.cu")), out, arch)
+        repeated = csrc / f"{VERIFY}_kernel_inst.cu"  # The main file holds the same kernels.
+        sources = sorted(set(csrc.glob(f"{self.kernel}*.cu")) - {repeated})
+        _nvcc(FLASHINFER_FLAGS, includes, sources, out, arch)
 
 
 class KdaDecodeLibrary(Library):

@@ -60,7 +60,6 @@ def _describe_platform() -> None:
         has_packed_slots=lambda state: state.is_contiguous(),
         input_guard=unset,
     )
-    stand_in("sglang.kernels.ops.memory.ptr_table", make_ptr_table=None)
     stand_in("sglang.kernels.fused_op", BaseFusedOp=object)
     stand_in("sglang.kernels.spec", CapabilityRequirement=unset, KernelBackend=unset)
 
