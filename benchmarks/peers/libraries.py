@@ -41,10 +41,11 @@ C_TYPES = {"fp32": "float", "bf16": "nv_bfloat16"}
 #: The most tokens that vLLM lets a ring hold before it folds them.
 LAZY_WINDOW = 16
 LAUNCHER = DATA + "include/flashinfer/mamba/launch_checkpointing_ssu.cuh"
+REFUSAL = 'FLASHINFER_CHECK(false, "this form was left out")'
 #: Edits to that launcher which leave out forms that no engine's call for these cells reaches, and
 #: so most of the compiler's work: uneven rows, no softplus, and warps set from the environment.
 UNREACHED = {
-    r"\S+ operator\(\)<(D_SPLIT, true|HEADS_PER_CTA, PNW, false)>\(\)": 'FLASHINFER_CHECK(false, "")',
+    r"\S+ operator\(\)<(D_SPLIT, true|HEADS_PER_CTA, PNW, false)>\(\)": REFUSAL,
     r"<HEADS_PER_CTA, PNW, true>": "<HEADS_PER_CTA, (HEADS_PER_CTA > 4 ? HEADS_PER_CTA : 4), true>",
 }
 
