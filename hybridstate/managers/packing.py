@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from itertools import repeat
 from operator import countOf
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from hybridstate.config import CacheConfig
 from hybridstate.errors import CapacityError, StepError, whole_number
 from hybridstate.kernels import rows as table
 from hybridstate.managers.requests import Requests
-from hybridstate.managers.rows import RequestRow, Verify
+from hybridstate.managers.rows import Extend, RequestRow, Verify
 from hybridstate.memory import prompt_chunk
 
 
@@ -99,7 +100,7 @@ class Packer:
         known = self._requests.rings
         try:
             rings = [known[row.request] for row in rows]
-            widths, kinds = [row.width for row in rows], list(map(type, rows))
+            widths, kinds = [row.width for row in rows], [row.__class__ for row in rows]
             has_options = [
                 row
                 for row in rows
@@ -129,45 +130,62 @@ class Packer:
         return packed
 
     def _sizes(self, rows: Sequence[RequestRow], lengths: list[int], types: list[type]) -> RowSizes:
-        config, count, num_tokens = self._config, len(rows), sum(lengths)
-        distinct = types[:1] if types and types.count(types[0]) == count else set(types)
-        if num_tokens > config.max_step_tokens or not all(map(_is_row_type, distinct)):
-            self._refuse_bad_row(rows)
-            raise _too_many_tokens(config, num_tokens)
+        config, count = self._config, len(rows)
         try:
             widths = int64s(lengths)
         except struct.error:
             self._refuse_bad_row(rows)
             raise
-        if len(distinct) == 1:
-            waits = np.frombuffer(bytes([issubclass(types[0], Verify)]) * count, np.bool_)
-        else:
-            waits = np.frombuffer(bytes(map(isinstance, rows, repeat(Verify))), np.bool_)
-        # These are much quicker than numpy's `min` and `max`.
-        least, widest = (widths[widths.argmin()], int(widths[widths.argmax()])) if count else (1, 0)
-        num_prompts, num_waiting = 0, int(np.count_nonzero(waits))
-        if widest > config.max_width:
-            num_prompts = int(np.count_nonzero(prompts := widths > config.max_width))
-        if least < 1 or (num_prompts and waits[prompts].any()):
+        # These are much quicker than numpy's `min`, `max` and `cumsum`.
+        least, widest = (lengths[widths.argmin()], lengths[widths.argmax()]) if count else (1, 0)
+        ends = np.add.accumulate(widths)
+        if least < 1 or widest > config.max_step_tokens:
             self._refuse_bad_row(rows)
-        fields, finals = np.zeros((count, table.ANCESTORS + config.max_width), np.int32), None
-        fields[:, table.WIDTH] = widths
-        fields[1:, table.FIRST] = widths[:-1].cumsum()
-        if num_waiting == count:
-            fields[:, table.KIND], fields[:, table.VERIFIES_BEFORE] = table.VERIFY, np.arange(count)
+        if (num_tokens := int(ends[-1]) if count else 0) > config.max_step_tokens:
+            self._refuse_bad_row(rows)
+            raise _too_many_tokens(config, num_tokens)
+        # Most steps have only Verify rows, so the table starts as such a step's.
+        waits, fields = _verify_rows(count, config.max_width)
+        fields = fields.copy()
+        fields[:, table.WIDTH], fields[1:, table.FIRST] = widths, ends[:-1]
+        kinds = table.VERIFY if count else 0
+        sizes = RowSizes(widths, waits, None, fields, kinds, widest, num_tokens, count, 0)
+        if types.count(Verify) == count and widest <= config.max_width:
+            return sizes
+        return self._with_final_rows(rows, types, sizes)
+
+    def _with_final_rows(
+        self, rows: Sequence[RequestRow], types: list[type], sizes: RowSizes
+    ) -> RowSizes:
+        """Correct `sizes` for the rows that are not Verify rows."""
+        config, count, widths, fields = self._config, len(rows), sizes.widths, sizes.fields
+        if types.count(Extend) == count:
+            waits = np.zeros(count, np.bool_)
         else:
+            if not all(issubclass(kind, RequestRow) for kind in set(types)):
+                self._refuse_bad_row(rows)
+            waits = np.frombuffer(bytes(map(isinstance, rows, repeat(Verify))), np.bool_)
+        num_prompts, num_waiting, finals = 0, int(np.count_nonzero(waits)), None
+        if num_waiting < count:
             fields[:, table.KIND] = np.where(waits, table.VERIFY, table.EXTEND)
             fields[:, table.KEPT] = finals = widths * ~waits
             fields[1:, table.VERIFIES_BEFORE] = waits[:-1].cumsum()
-        if num_prompts:
+        if sizes.widest > config.max_width:
+            num_prompts = int(np.count_nonzero(prompts := widths > config.max_width))
+            if waits[prompts].any():
+                self._refuse_bad_row(rows)
             chunks = prompts * -(-widths // prompt_chunk(config))
             fields[prompts, table.KIND] = table.PROMPT
             fields[:, table.CHUNKS_BEFORE] = chunks.cumsum() - chunks
             fields[:, table.PROMPTS_BEFORE] = prompts.cumsum() - prompts
         kinds = table.VERIFY * (num_waiting > 0) | table.PROMPT * (num_prompts > 0)
         kinds |= table.EXTEND * (num_waiting + num_prompts < count)
-        return RowSizes(
-            widths, waits, finals, fields, kinds, widest, num_tokens, num_waiting, num_prompts
+        return sizes._replace(
+            waits=waits,
+            finals=finals,
+            kinds=kinds,
+            num_waiting=num_waiting,
+            num_prompts=num_prompts,
         )
 
     def _refuse_bad_row(self, rows: Sequence[RequestRow]) -> None:
@@ -191,8 +209,14 @@ class Packer:
                 raise _too_many_tokens(config, width)
 
 
-def _is_row_type(kind: type) -> bool:
-    return issubclass(kind, RequestRow)
+@lru_cache(maxsize=16)
+def _verify_rows(count: int, max_width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `waits` and `fields` of this many Verify rows, but for their tokens. They are shared."""
+    waits = np.ones(count, np.bool_)
+    fields = np.zeros((count, table.ANCESTORS + max_width), np.int32)
+    fields[:, table.KIND], fields[:, table.VERIFIES_BEFORE] = table.VERIFY, np.arange(count)
+    waits.flags.writeable = fields.flags.writeable = False
+    return waits, fields
 
 
 def _too_many_tokens(config: CacheConfig, tokens: int) -> CapacityError:

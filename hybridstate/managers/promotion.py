@@ -81,14 +81,17 @@ class Promoter:
         require_verdict(given, has_trees=bool(step.packed.trees) or step.has_device_trees)
         on_host: dict[str, np.ndarray] = {}
         for name, values in given.items():
+            if values is None:
+                continue
             if isinstance(values, torch.Tensor) and (values.is_cuda or device.type == "cpu"):
                 check_tensor(name, values, (values.numel(),), INDEX_DTYPES, device)
-            elif values is not None:
+            else:
                 on_host[name] = self._host_entries(name, values)
         decided = _kept_tokens(step, given, on_host, first_row) if on_host else None
-        tensors = self._staged(given, on_host) if on_host else list(given.values())
+        tensors = self._staged(given, on_host) if on_host else given.values()
+        counts, leaves, slots = tensors
         try:
-            keep(buffers, step.launch, Accepted._make([*tensors, first_row]))
+            keep(buffers, step.launch, Accepted(counts, leaves, slots, first_row))
             if on_host:
                 self._staging.release()
             for move_paths in self.path_movers if step.launch.trees else ():

@@ -24,7 +24,7 @@ from hybridstate.managers.phases import CLOSED
 from hybridstate.managers.promotion import Promoter
 from hybridstate.managers.reuse import PrefixCache
 from hybridstate.managers.rows import RequestRow
-from hybridstate.managers.step import ATTEND, CONVOLVE, RECUR, Frame, Step
+from hybridstate.managers.step import ATTEND, CONVOLVE, RECUR, Frame, Step, StepRecord
 from hybridstate.managers.verdicts import PerRow, verified_sequences
 from hybridstate.memory import BufferSpec
 from hybridstate.mixers import MixerWeights
@@ -404,7 +404,7 @@ class RecurrentCacheManager:
         """
         record = self._books.steps.own(step)
         if self._promoter.promote(record, num_accepted, leaves):
-            self.on_promote(step, record.launch.table.select(1, table.KEPT))
+            self._tell_promoted(record)
 
     @guarded
     def update_mamba_states(
@@ -422,6 +422,11 @@ class RecurrentCacheManager:
         step, sequences = self._books.steps.newest(), verified_sequences(attn_metadata, 2**31)
         entries = num_accepted_tokens, accepted_leaf_positions, state_indices
         if step is not None and self._promoter.promote_sequences(step, sequences, *entries):
+            self._tell_promoted(step)
+
+    def _tell_promoted(self, step: StepRecord) -> None:
+        # A view takes torch long to make, so the hook that does nothing is not given one.
+        if getattr(self.on_promote, "__func__", None) is not _IGNORE_PROMOTE:
             self.on_promote(step, step.launch.table.select(1, table.KEPT))
 
     @between_replays
@@ -434,3 +439,6 @@ class RecurrentCacheManager:
         record = steps.own(step)
         if record.phase not in CLOSED and (record.sizes.num_waiting or record.ran != steps.stages):
             steps.abort(record)
+
+
+_IGNORE_PROMOTE = RecurrentCacheManager.on_promote

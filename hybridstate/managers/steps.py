@@ -16,7 +16,7 @@ from hybridstate.managers.requests import Requests, Status
 from hybridstate.managers.step import Frame, FrameRecord, Step, StepRecord
 from hybridstate.memory import REPORT_LAG, staging_buffers
 from hybridstate.pools.free_list import FreeList
-from hybridstate.pools.staging import Staging, capturing, upload
+from hybridstate.pools.staging import Staging, capturing, first_rows_of, upload
 
 
 class Report(NamedTuple):
@@ -45,13 +45,15 @@ class Steps:
         self._open: dict[int, StepRecord] = {}
         #: How the newest step ended, once it is no longer among those.
         self._newest_end: tuple[Phase, PackedRows] | None = None
-        self._tables = buffers["step_rows"].unbind()
+        self._tables = [first_rows_of(lane) for lane in buffers["step_rows"]]
         self._lanes = FreeList(config.max_open_steps)
         #: The serial number of the last step that each lane's table was filled for.
         self._filled_for = [0] * config.max_open_steps
         self._frame_rows_used = 0
         self._staging = Staging(staging_buffers(config)["step_staging"], buffers.device)
         self._reports: list[Report | None] = [None] * REPORT_LAG
+        #: The staging buffer that `admit` has waited for, and that `begin` fills.
+        self._fields = self._staging.acquire()[1]
         self._checked_at = 0
 
     def frame(self, num_rows: int, width: int, trees: bool, checkpoints: bool) -> Frame:
@@ -117,6 +119,7 @@ class Steps:
         return frame
 
     def begin(self, packed: PackedRows, frame: FrameRecord | None) -> StepRecord:
+        """Open the step that `admit` has just allowed."""
         buffers, requests, sizes = self._buffers, self._requests, packed.sizes
         serial = requests.lengths.serial + 1
         if frame is None:
@@ -126,20 +129,20 @@ class Steps:
             lane = self._lanes.pop()
             self._filled_for[lane] = serial
             marked = bool(packed.checkpoints) or buffers.config.checkpoint_interval is not None
-            rows, trees = self._tables[lane][:count], bool(packed.trees)
+            rows, trees = self._tables[lane](count), bool(packed.trees)
             launch = Rows(
                 rows, sizes.num_tokens, sizes.kinds, sizes.num_prompts, trees, marked, sizes.widest
             )
         else:
             step, count, lane, launch = frame.step, frame.num_rows, None, frame.launch
-        staged, fields = self._staging.acquire()
-        packed.stage(requests.slots[packed.rings], fields[:count], frame.width if frame else 0)
+        staged, fields = self._staging.first_rows(count + 1), self._fields[:count]
+        packed.stage(requests.slots[packed.rings], fields, frame.width if frame else 0)
         try:
             if frame is not None:
                 self._open.pop(step.serial, None)
             offered = requests.lengths.offer(packed.rings, sizes.widths, sizes.widest, sizes.finals)
             step.fill(serial, packed, launch, lane)
-            self._kernels.begin(buffers, staged[: count + 1], launch, bool(frame and self.stages))
+            self._kernels.begin(buffers, staged, launch, bool(frame and self.stages))
             self._reports[self._staging.turn] = Report(serial, packed.rings, offered, count)
             self._staging.release()
             requests.last_step[packed.rings] = serial
@@ -279,7 +282,8 @@ class Steps:
 
     def _read_report(self) -> None:
         """Read what the device wrote back at the `begin` whose staging is next to be reused."""
-        fields, report = self._staging.acquire()[1], self._reports[self._staging.turn]
+        self._fields = fields = self._staging.acquire()[1]
+        report = self._reports[self._staging.turn]
         if report is not None:
             self._reports[self._staging.turn] = None
             starts = fields[: len(report.rings), table.POSITION].astype(np.int64)

@@ -1,6 +1,7 @@
 """Host memory that kernels read and write directly, which spares a copy in each direction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ class Staging:
         with torch.inference_mode(False):
             memory = torch.zeros(spec.shape, dtype=spec.dtype, device="cpu", pin_memory=on_gpu)
         self._buffers = [(tensor, tensor.numpy()) for tensor in memory]
+        self._first_rows = [first_rows_of(tensor) for tensor in memory]
         self._events = [torch.Event(device) for _ in self._buffers] if on_gpu else []
         self.turn = 0
 
@@ -35,11 +37,20 @@ class Staging:
             self._events[self.turn].synchronize()
         return self._buffers[self.turn]
 
+    def first_rows(self, count: int) -> torch.Tensor:
+        """The start of this turn's buffer, which must have been acquired."""
+        return self._first_rows[self.turn](count)
+
     def release(self) -> None:
         """End the turn, after launching whatever uses its buffer."""
         if self._events:
             self._events[self.turn].record(current_stream(self._device))
         self.turn = (self.turn + 1) % len(self._buffers)
+
+
+def first_rows_of(tensor: torch.Tensor) -> Callable[[int], torch.Tensor]:
+    """`tensor[:count]` as a function. Batch sizes recur, and torch takes long to make a view."""
+    return lru_cache(maxsize=16)(lambda count: tensor[:count])
 
 
 def capturing(device: torch.device) -> bool:
