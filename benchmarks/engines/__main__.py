@@ -39,7 +39,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add = timing.add_argument
     add("--out", type=Path, required=True, help="the JSON file, rewritten after each cell")
     add("--logs", type=Path, help="a folder for the engines' logs (default: beside the JSON file)")
-    add("--sides", nargs="+", choices=workload.SIDES, default=["plugin", "stock", "ring"])
+    add("--sides", nargs="+", choices=workload.SIDES, default=["plugin", "int16", "stock", "ring"])
     add("--widths", nargs="+", type=int, choices=workload.ACCEPTED, default=[4, 8, 1])
     add("--prefix-cache", nargs="+", choices=("off", "on"), default=["off", "on"])
     add("--batches", nargs="+", type=int, default=[128, 32, 1])
@@ -47,6 +47,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--new-tokens", type=int, default=workload.NEW_TOKENS)
     add("--gibibytes", type=float, help="of GPU memory for engines side by side (default: all)")
     add("--whole-gpu", action="store_true", help="vLLM sizes its cache, which limits the batches")
+    add("--untuned", action="store_true", help="start sooner: vLLM's prompt kernels are not tuned")
     add("--compiled", action="store_true", help="the caches are full: skip compiling side by side")
     add("--tiny", action="store_true", help="a tiny model, to check the benchmark itself")
     tabling = actions.add_parser("table", help="print the table of saved results")
@@ -54,8 +55,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.action == "inside" and not options.command:
         parser.error("name a command to run")
-    if options.action == "time" and options.whole_gpu and options.engine != "vllm":
-        parser.error("--whole-gpu is for vllm")
+    if (
+        options.action == "time"
+        and options.engine != "vllm"
+        and (options.whole_gpu or options.untuned)
+    ):
+        parser.error("--whole-gpu and --untuned are for vllm")
     return options
 
 
@@ -63,7 +68,8 @@ def measure(options: argparse.Namespace) -> int:
     model = "tiny" if options.tiny else "9B"
     caches = [choice == "on" for choice in options.prefix_cache]
     shapes = options.sides, options.widths, caches, options.batches
-    setups = workload.grid(*shapes, model, adapter(options.engine).RING_WIDTHS, options.whole_gpu)
+    ring_widths = adapter(options.engine).RING_WIDTHS
+    setups = workload.grid(*shapes, model, ring_widths, options.whole_gpu, options.untuned)
     logs = options.logs or options.out.with_name(f"{options.out.stem}-logs")
     for folder in (logs, options.out.parent):
         folder.mkdir(parents=True, exist_ok=True)
@@ -72,6 +78,7 @@ def measure(options: argparse.Namespace) -> int:
         "model": f"{model}, dummy weights",
         "prompt_tokens": workload.PROMPT_TOKENS,
         "new_tokens": options.new_tokens,
+        "untuned": options.untuned,
         "complete": False,
         "cells": cells,
     }

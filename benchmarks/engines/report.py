@@ -12,6 +12,8 @@ from typing import Any
 from benchmarks.engines import adapter
 from benchmarks.engines.workload import SIDES
 
+RATIOS = (("plugin", "stock"), ("plugin", "ring"), ("int16", "stock"))
+
 
 def describe_machine(engine: str) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
@@ -34,15 +36,16 @@ def write(path: Path, report: dict[str, Any]) -> None:
 
 
 def table(cells: list[dict[str, Any]]) -> str:
-    """Tokens per second of each side, then the plugin's over each of the others'."""
+    """Tokens per second of each side, then the ratios. int16 has columns only if it was timed."""
     if any("room" in cell for cell in cells):
         return room_table(cells)
     rows: dict[tuple[bool, int, int], dict[str, float | None]] = {}
     for cell in cells:
         row = rows.setdefault((cell["prefix_cache"], cell["width"], cell["batch"]), {})
         row[cell["side"]] = 0 if "no_room" in cell else cell.get("tokens_per_second")
-    others = [side for side in SIDES if side != "plugin"]
-    heads = ["prefix cache", "width", "batch", *SIDES, *(f"plugin / {side}" for side in others)]
+    sides = [side for side in SIDES if side != "int16" or any(side in r for r in rows.values())]
+    ratios = [pair for pair in RATIOS if pair[0] in sides]
+    heads = ["prefix cache", "width", "batch", *sides, *map(" / ".join, ratios)]
     lines = [heads, ["---"] * len(heads)]
     for (cache, width, batch), row in sorted(rows.items()):
         words = {None: "failed", 0: "no room"}
@@ -51,10 +54,10 @@ def table(cells: list[dict[str, Any]]) -> str:
             "on" if cache else "off",
             str(width),
             str(batch),
-            *(texts.get(s, "") for s in SIDES),
+            *(texts.get(s, "") for s in sides),
         ]
-        for side in others:
-            ours, theirs = row.get("plugin"), row.get(side)
+        for pair in ratios:
+            ours, theirs = map(row.get, pair)
             line.append(f"{ours / theirs:.2f}×" if ours and theirs else "")
         lines.append(line)
     return markdown(lines)

@@ -153,10 +153,25 @@ class Engine:
         return sum(len(answer.outputs[0].token_ids) for answer in answers), sum(self.batch_sizes)
 
 
+def skip_autotuning() -> None:
+    """Gated DeltaNet's prompt kernels take the first of their configs, and do not compile 90."""
+    from triton.runtime.autotuner import Autotuner
+
+    prune = Autotuner.prune_configs
+
+    def first_only(self: Autotuner, keywords: dict[str, Any]) -> list[Any]:
+        configs = prune(self, keywords)
+        return configs[:1] if "flash_linear_attention" in self.base_fn.__module__ else configs
+
+    Autotuner.prune_configs = first_only
+
+
 def start(setup: Setup, model: Path, port: int) -> Engine:
     """Import, which is slow, then wait until the GPU has room."""
     from vllm import LLM
 
+    if setup.untuned:
+        skip_autotuning()
     while not os.path.exists(os.environ["ADMISSION_FILE"]):
         time.sleep(0.05)
     return Engine(LLM(str(model), **options(setup)))

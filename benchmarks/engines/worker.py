@@ -14,7 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.engines import adapter
-from benchmarks.engines.workload import ACTIVE, MODELS, PROMPT_TOKENS, NoRoom, Setup, model_config
+from benchmarks.engines.workload import (
+    ACTIVE,
+    MODELS,
+    PROMPT_TOKENS,
+    VARIABLES,
+    NoRoom,
+    Setup,
+    model_config,
+)
 
 WARM_UP_TOKENS = 24
 
@@ -32,8 +40,8 @@ class Worker:
         model.mkdir()
         (model / "config.json").write_text(json.dumps(model_config(setup.model)))
         self.admission = scratch / f"{setup.name}.admitted"
-        variables = {name: value for name, value in os.environ.items() if name != "HYBRIDSTATE"}
-        variables |= {"HYBRIDSTATE": "1"} if setup.side == "plugin" else {}
+        variables = {k: v for k, v in os.environ.items() if not k.startswith("HYBRIDSTATE")}
+        variables |= VARIABLES.get(setup.side, {})
         variables |= {"ADMISSION_FILE": str(self.admission), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         #: How many requests fit, if the engine has sized its own cache.
         self.room: int | None = None
@@ -54,8 +62,10 @@ class Worker:
 
     def wait_until_warm(self, seconds: float) -> None:
         self.room = self._receive(seconds)
-        if (ACTIVE in self._logged()) != (self.setup.side == "plugin"):
-            raise EngineFailed(f'"{ACTIVE}" must be logged by the plugin\'s side alone')
+        if (ACTIVE in self._logged()) != (self.setup.side in VARIABLES):
+            raise EngineFailed(f'"{ACTIVE}" must be logged by the plugin\'s sides alone')
+        if ("states of int16" in self._logged()) != (self.setup.side == "int16"):
+            raise EngineFailed("the int16 side alone must have states of int16")
 
     def time(self, batch: int, new_tokens: int, seconds: float) -> dict[str, float]:
         with contextlib.suppress(OSError):  # if it has ended, the reply says so

@@ -8,8 +8,14 @@ from typing import Any
 PROMPT_TOKENS, NEW_TOKENS = 32, 384
 #: The simulated number of tokens that a step yields, by the number that it verifies.
 ACCEPTED = {1: 1.0, 4: 3.0, 8: 4.5}
-#: The engine's default, the engine with its own opt-in ring, and the engine with hybridstate.
-SIDES = ("stock", "ring", "plugin")
+#: The engine's default, the engine with its own opt-in ring, and the engine with hybridstate,
+#: which keeps the engine's float32 states or has its own int16 ones.
+SIDES = ("stock", "ring", "plugin", "int16")
+#: What turns the plugin on, for the sides that have it.
+VARIABLES = {
+    "plugin": {"HYBRIDSTATE": "1"},
+    "int16": {"HYBRIDSTATE": "1", "HYBRIDSTATE_STATE_DTYPE": "int16"},
+}
 ACTIVE = "hybridstate is active"
 
 #: Qwen3.5-9B without its vision tower, so that no processor or tokenizer is needed.
@@ -77,6 +83,8 @@ class Setup:
     model: str = "9B"
     #: The engine has the GPU to itself and sizes its own cache, which then limits the batches.
     whole_gpu: bool = False
+    #: vLLM's prompt kernels are not autotuned, which spares most of a first start.
+    untuned: bool = False
 
     @property
     def name(self) -> str:
@@ -92,10 +100,11 @@ def grid(
     model: str,
     ring_widths: Sequence[int],
     whole_gpu: bool = False,
+    untuned: bool = False,
 ) -> list[Setup]:
     """Sides that are compared come together, so a run that is cut short still has ratios."""
     return [
-        Setup(side, width, cache, tuple(batches), model, whole_gpu)
+        Setup(side, width, cache, tuple(batches), model, whole_gpu, untuned)
         for cache, width, side in itertools.product(caches, widths, sides)
         if side != "ring" or width in ring_widths
     ]

@@ -14,6 +14,9 @@ from hybridstate.errors import ConfigError
 
 SWITCH = "HYBRIDSTATE"
 ON, OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+#: With this variable, the engine's own pool holds integers in the place of its floats.
+STATE_DTYPE = "HYBRIDSTATE_STATE_DTYPE"
+INTEGERS = ("int16", "int8")
 
 # Other models share the engines' layers with these, but keep more state or bypass the layers.
 GATED_DELTA = (
@@ -31,6 +34,7 @@ READS_SLOTS = "reads state slots without telling hybridstate, whose rings hold t
 BYPASSES = "runs the recurrent layers without hybridstate"
 INTERLEAVES = "may run another batch between a verify and its commit"
 SAME_BITS = "promises the same bits however a request is cut into steps; a ring does not"
+NEEDS_FLOATS = f"needs states of floats, and {STATE_DTYPE} asks for integers"
 UNTESTED = "has not been tested with hybridstate"
 
 #: A flag, whether it is set, and why the plugin cannot run with it.
@@ -58,10 +62,24 @@ def is_on(variable: str) -> bool:
     return value.strip().lower() in ON
 
 
+def integer_states() -> str | None:
+    """The name of the integer dtype that was asked for, if one was."""
+    value = os.environ.get(STATE_DTYPE, "")
+    name = value.strip().lower().removeprefix("torch.")
+    if name not in (*INTEGERS, "", "auto"):
+        raise Refusal(
+            f"{STATE_DTYPE} is {value!r}",
+            f"set it to {' or '.join(INTEGERS)}, or leave it out and choose a float dtype with the "
+            "engine's own flag",
+        )
+    return name if name in INTEGERS else None
+
+
 def hook_into(engine: str, release: str) -> None:
     """If the switch is on, install the engine's hooks, or else stop its start."""
     if not is_on(SWITCH):
         return
+    integer_states()  # A bad value stops the start here, before anything is loaded.
     package = engine.lower()
     try:
         require_release(package, release)

@@ -1,6 +1,8 @@
-"""What the engines' plugins share once a rank has its model: its mixer, and its line in the log."""
+"""What the engines' plugins share in a rank: the form of its states, and its line in the log."""
 
 from collections.abc import Sequence
+
+import torch
 
 from hybridstate.config import CacheConfig
 from hybridstate.integrations import plugins
@@ -19,10 +21,16 @@ def mixer_of(architecture: str, conv_dim: int, conv_width: int, state: Sequence[
     return GatedDelta(key_heads, heads, key_dim, value_dim, conv_width)
 
 
+def state_dtype(engines_own: torch.dtype) -> torch.dtype:
+    """The dtype that the engine is to size and build its pool of states with."""
+    name = plugins.integer_states()
+    return getattr(torch, name) if name else engines_own
+
+
 def active_line(config: CacheConfig, plan: MemoryPlan, prompts_run_in: str) -> str:
     """The proof that the plugin runs, which each rank logs."""
     return (
-        f"hybridstate is active: {len(config.layers)} layers of {config.mixer}, drafts of up "
-        f"to {config.max_width}, {config.max_requests} rings, {plan.total_bytes:,} bytes; "
-        f"prompts run in {prompts_run_in}"
+        f"hybridstate is active: {len(config.layers)} layers of {config.mixer}, states of "
+        f"{str(config.state_dtype).removeprefix('torch.')}, drafts of up to {config.max_width}, "
+        f"{config.max_requests} rings, {plan.total_bytes:,} bytes; prompts run in {prompts_run_in}"
     )

@@ -2,14 +2,16 @@
 
 import pkgutil
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from hybridstate.integrations.plugins import refusal
+from hybridstate.integrations.ranks import state_dtype
 from hybridstate.integrations.sglang.manager import SGLangCacheManager, cache_config
-from hybridstate.integrations.sglang.support import require_support
+from hybridstate.integrations.sglang.support import require_support, runs_prompts
 
 Tensor = torch.Tensor
 Hook = TypeVar("Hook", bound=Callable[..., Any])
@@ -43,11 +45,28 @@ def cache() -> SGLangCacheManager:
     return _cache
 
 
+@around("sglang.srt.configs.mamba_utils.mamba2_state_dtype")
+def choose_state_dtype(original: Callable[..., Any], config: Any = None) -> Any:
+    """SGLang sizes and builds its pool by this answer, and moves slots without converting them."""
+    dtypes = original(config)
+    return replace(dtypes, temporal=state_dtype(dtypes.temporal))
+
+
 @around("sglang.srt.model_executor.model_runner.ModelRunner.load_model")
 def refuse_before_loading(original: Callable[..., Any], self: Any) -> Any:
     if not self.is_draft_worker:
         require_support(self.model_config)
     return original(self)
+
+
+@around(
+    "sglang.srt.model_executor.model_runner.ModelRunner"
+    ".maybe_precompile_model_kernels_after_loading"
+)
+def skip_unused_prompt_kernels(original: Callable[..., None], self: Any) -> None:
+    """Nemotron-H would run SGLang's prompt kernels here, on states of the pool's dtype."""
+    if self.is_draft_worker or not runs_prompts():
+        original(self)
 
 
 @around("sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._handle_max_mamba_cache")

@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_exec, get_schedule, max_speculative_n
 
 from hybridstate.config import MAX_WIDTH, CacheConfig
 from hybridstate.errors import ConfigError
-from hybridstate.integrations.plugins import architecture, is_on, refusal
+from hybridstate.integrations.plugins import architecture, refusal
 from hybridstate.integrations.ranks import active_line, mixer_of
 from hybridstate.integrations.sglang import support
 from hybridstate.managers import SlotCacheManager, SlotStep
@@ -34,7 +34,7 @@ def cache_config(configurator: Any, max_running: int) -> CacheConfig:
             "lower --speculative-num-draft-tokens",
         )
     rings = max_running + 1  # a ring for each row of SGLang's request table, whose first is padding
-    prompt_tokens = _most_prompt_tokens(configurator) if is_on(support.PROMPTS) else 0
+    prompt_tokens = _most_prompt_tokens(configurator) if support.runs_prompts() else 0
     rounds_at_random = get_exec().mamba.enable_mamba_cache_stochastic_rounding
     model, shape = architecture(configurator.model_config), params.shape
     try:
@@ -68,7 +68,7 @@ class SGLangCacheManager(SlotCacheManager):
         super().__init__(config, ssm.device, backend="triton", first_slot=1)
         self.bind(conv.mT if isinstance(config.mixer, KimiDelta) else conv, ssm)
         self.warmup(layers=False)  # capturing SGLang's graphs compiles the layers' kernels
-        self.runs_prompts = is_on(support.PROMPTS)
+        self.runs_prompts = support.runs_prompts()
         prompts_run_in = "hybridstate" if self.runs_prompts else "SGLang"
         logger.info(active_line(config, self.plan(config), prompts_run_in))
 

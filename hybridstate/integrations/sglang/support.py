@@ -12,14 +12,36 @@ from hybridstate.integrations.plugins import is_on, refusal
 PROMPTS = "HYBRIDSTATE_PROMPTS"
 
 
+def runs_prompts() -> bool:
+    """SGLang's prompt kernels would take integers for floats, so those states never reach them."""
+    return is_on(PROMPTS) or plugins.integer_states() is not None
+
+
 def require_support(model_config: Any) -> None:
     plugins.require_model(model_config)
     plugins.require_no_conflict(_conflicts())
-    if is_on(PROMPTS) and get_exec().graph.cuda_graph_config.prefill.backend != "disabled":
+    if plugins.integer_states():
+        plugins.require_no_conflict(_conflicts_with_integers())
+    if runs_prompts() and get_exec().graph.cuda_graph_config.prefill.backend != "disabled":
+        variable = PROMPTS if is_on(PROMPTS) else plugins.STATE_DTYPE
         raise refusal(
-            f"with {PROMPTS}=1, prompts cannot be captured in a graph",
+            f"with {variable}, prompts run in hybridstate and cannot be captured in a graph",
             "add --disable-prefill-cuda-graph",
         )
+
+
+def _conflicts_with_integers() -> list[plugins.Conflict]:
+    """SGLang would warm the other back ends' kernels up on states of the pool's dtype."""
+    mamba = get_exec().mamba
+    backends = {
+        "--linear-attn-backend": mamba.linear_attn_backend,
+        "--linear-attn-decode-backend": mamba.linear_attn_decode_backend,
+        "--linear-attn-prefill-backend": mamba.linear_attn_prefill_backend,
+        "--linear-attn-verify-backend": mamba.linear_attn_verify_backend,
+    }
+    flags = {f"{flag} {name}": name not in (None, "triton") for flag, name in backends.items()}
+    flags["--enable-mamba-cache-stochastic-rounding"] = mamba.enable_mamba_cache_stochastic_rounding
+    return [(flag, is_set, plugins.NEEDS_FLOATS) for flag, is_set in flags.items()]
 
 
 def _conflicts() -> list[plugins.Conflict]:

@@ -2,7 +2,7 @@
 
 Each overrides only what lies behind vLLM's opaque op or break point, so neither `torch.compile` nor
 a piecewise graph sees a change. A batch's short rows come first, and run here. The prompts after
-them go to vLLM's own code, as if they were the whole batch.
+them go to vLLM's own code, as if they were the whole batch, unless the states are integers.
 """
 
 from dataclasses import dataclass, field, replace
@@ -16,18 +16,18 @@ from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedD
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
-from hybridstate.integrations.vllm.manager import VLLMCacheManager
+from hybridstate.integrations.vllm.manager import VLLMCacheManager, runs_prompts
 from hybridstate.managers import SlotStep
 from hybridstate.mixers import MixerWeights
 
 Tensor = torch.Tensor
-#: The key of `ShortRows` in vLLM's attention metadata, whose other keys are the layers' names.
+#: The key of `OurRows` in vLLM's attention metadata, whose other keys are the layers' names.
 METADATA_KEY = "hybridstate"
 
 
 @dataclass
-class ShortRows:
-    """The rows of a batch that are at most a draft wide."""
+class OurRows:
+    """The first rows of a batch, which run in the manager."""
 
     cache: VLLMCacheManager
     step: SlotStep
@@ -53,11 +53,16 @@ class OnRing:
         manager = config.manager_config.replace_params(num_speculative_blocks=0)
         return replace(config, manager_config=manager)
 
-    def split_batch(self) -> tuple[ShortRows | None, slice | None]:
+    def get_cache_checkpoint_alignment(self) -> int | None:
+        """Without one, vLLM's scheduler cuts a prompt wherever it wants the state kept."""
+        alignment = super().get_cache_checkpoint_alignment()  # type: ignore[misc]
+        return None if runs_prompts() else alignment
+
+    def split_batch(self) -> tuple[OurRows | None, slice | None]:
         """The manager's rows, and the tokens for vLLM's code. That also serves a profiling run."""
         metadata = get_forward_context().attn_metadata or {}
         if (rows := metadata.get(METADATA_KEY)) is None:
-            return None, slice(None)
+            return None, None if runs_prompts() else slice(None)
         return rows, slice(rows.step.num_tokens, None) if self.prefix in metadata else None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,11 +10,17 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from hybridstate.config import CacheConfig
 from hybridstate.errors import ConfigError, StepError
-from hybridstate.integrations.plugins import architecture, refusal
+from hybridstate.integrations.plugins import architecture, integer_states, refusal
 from hybridstate.integrations.ranks import mixer_of
 from hybridstate.kernels.slots import MAX_GROUPS
 from hybridstate.managers import SlotCacheManager
 from hybridstate.mixers import GatedDelta
+
+
+@cache
+def runs_prompts() -> bool:
+    """vLLM's prompt kernels would take integers for floats, so those states never reach them."""
+    return integer_states() is not None
 
 
 def cache_config(vllm_config: Any, layers: Sequence[Any]) -> CacheConfig:
@@ -31,6 +38,7 @@ def cache_config(vllm_config: Any, layers: Sequence[Any]) -> CacheConfig:
         raise refusal("this model's KDA has a bounded gate", "serve Kimi Linear")
     conv_dim, taps = window if is_conv_state_dim_first() else reversed(window)
     rings, width = vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens + 1
+    prompt_tokens = vllm_config.scheduler_config.max_num_batched_tokens if runs_prompts() else 0
     try:
         mixer = mixer_of(architecture(vllm_config.model_config), conv_dim, taps + 1, state)
         if isinstance(mixer, GatedDelta):
@@ -42,7 +50,7 @@ def cache_config(vllm_config: Any, layers: Sequence[Any]) -> CacheConfig:
             max_width=width,
             dtype=dtype,
             state_dtype=state_dtype,
-            max_step_tokens=rings * width,
+            max_step_tokens=max(rings * width, prompt_tokens),
             max_open_steps=1,
             stochastic_rounding=vllm_config.mamba_config.enable_stochastic_rounding,
         )

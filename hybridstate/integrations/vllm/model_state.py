@@ -17,8 +17,8 @@ from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from hybridstate.integrations.plugins import refusal
 from hybridstate.integrations.ranks import active_line
 from hybridstate.integrations.vllm import blocks
-from hybridstate.integrations.vllm.layers import METADATA_KEY, OnRing, ShortRows
-from hybridstate.integrations.vllm.manager import VLLMCacheManager, cache_config
+from hybridstate.integrations.vllm.layers import METADATA_KEY, OnRing, OurRows
+from hybridstate.integrations.vllm.manager import VLLMCacheManager, cache_config, runs_prompts
 from hybridstate.managers import SlotStep
 
 Tensor = torch.Tensor
@@ -26,20 +26,20 @@ logger = init_logger("vllm.hybridstate")  # vLLM shows only the loggers below it
 
 
 class Begun(NamedTuple):
-    """What a commit needs to know of the short rows, without their padding."""
+    """What a commit needs to know of our rows, without their padding."""
 
     step: SlotStep
     blocks: Tensor
     lengths: Tensor
-    #: Which of them are part of a prompt, if any is.
-    prompts: Tensor | None
+    #: Which of them must leave a whole state in their blocks, as a prompt must, if any does.
+    whole: Tensor | None
 
 
 class RingModelState(MambaHybridModelState):
     """Rows that are at most a draft wide run in the manager, and longer ones in vLLM's kernels.
 
-    Only a request that is decoding has tokens in its ring between steps. vLLM's kernels and its
-    prefix cache never see the block of such a request.
+    With integer states, all rows run in the manager. Only a request that is decoding has tokens in
+    its ring between steps. vLLM's kernels and its prefix cache never see the block of such a one.
     """
 
     instances: ClassVar[weakref.WeakSet["RingModelState"]] = weakref.WeakSet()
@@ -61,12 +61,13 @@ class RingModelState(MambaHybridModelState):
         self._group_ids: list[int] = []
         self._served: Any = None
         self._begun: Begun | None = None
+        self.is_warming_up = False
         self.instances.add(self)
         config = self.cache.config
         # This line is the proof that the plugin runs, so a log of warnings alone has it too.
         level = logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING
         plan = self.cache.plan(config, self.cache.max_groups)
-        logger.log(level, active_line(config, plan, "vLLM"))
+        logger.log(level, active_line(config, plan, "hybridstate" if runs_prompts() else "vLLM"))
 
     def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
         super().initialize_kv_cache(kv_cache_config, block_tables)
@@ -129,15 +130,17 @@ class RingModelState(MambaHybridModelState):
             rings = torch.nn.functional.pad(rings, (0, padding))
         places = self._find_places(batch, rings, [block_tables[n] for n in ids], is_served)
         # vLLM sorts the short rows to the front.
-        short = int((batch.num_scheduled_tokens <= self.cache.config.max_width).sum())
-        if short:
-            metadata[METADATA_KEY] = ShortRows(self.cache, self._begin(batch, short, rings, places))
-        if short < batch.num_reqs:
+        ours = int((batch.num_scheduled_tokens <= self.cache.config.max_width).sum())
+        if runs_prompts() and is_served:  # A dummy's prompts touch nothing, and may be run twice.
+            ours = batch.num_reqs
+        if ours:
+            metadata[METADATA_KEY] = OurRows(self.cache, self._begin(batch, ours, rings, places))
+        if ours < batch.num_reqs and not runs_prompts():
             for number, own in zip(ids, places.blocks, strict=True):
                 for group in recurrent[number]:
-                    group.get_metadata_builder().mamba_aligned_state_indices = own[short:, None]
+                    group.get_metadata_builder().mamba_aligned_state_indices = own[ours:, None]
             metadata |= _prompts_metadata(
-                batch, short, block_tables, slot_mappings, recurrent, kv_cache_config
+                batch, ours, block_tables, slot_mappings, recurrent, kv_cache_config
             )
         return metadata
 
@@ -152,7 +155,7 @@ class RingModelState(MambaHybridModelState):
         if begun is None:
             return
         assert num_computed_tokens is not None  # only pipeline stages leave it out
-        must_be_whole, speculates = begun.prompts, self.cache.config.max_width > 1
+        must_be_whole, speculates = begun.whole, self.cache.config.max_width > 1
         if speculates or self.prefix_caching:
             lengths = num_computed_tokens[idx_mapping[: len(begun.lengths)]]
         if speculates:
@@ -177,14 +180,15 @@ class RingModelState(MambaHybridModelState):
             self.cache.fold(move.sources, into=places.blocks, mask=move.mask)
         return places
 
-    def _begin(self, batch: Any, short: int, rings: Tensor, places: blocks.Places) -> SlotStep:
-        """Begin the short rows' step. It is outside any graph, and fills a fixed table."""
+    def _begin(self, batch: Any, ours: int, rings: Tensor, places: blocks.Places) -> SlotStep:
+        """Begin the first rows' step. It is outside any graph, and fills a fixed table."""
         config = self.cache.config
-        rows, tokens = short, int(batch.query_start_loc_np[short])
-        if short == batch.num_reqs:  # a graph's layers take in its padding too
+        rows, tokens = ours, int(batch.query_start_loc_np[ours])
+        if ours == batch.num_reqs:  # a graph's layers take in its padding too
             rows, tokens = len(rings), min(batch.num_tokens_after_padding, config.max_step_tokens)
         offsets = batch.query_start_loc[: rows + 1]
-        lengths = batch.seq_lens[:rows] - offsets.diff()
+        widths, widest = offsets.diff(), int(batch.num_scheduled_tokens[:ours].max())
+        lengths = batch.seq_lens[:rows] - widths
         # Only a draft can reach across the end of a column.
         speculates, checkpoints = config.max_width > 1, {}
         if speculates and places.blocks_before is not None and places.lengths_before is not None:
@@ -192,19 +196,20 @@ class RingModelState(MambaHybridModelState):
                 "checkpoint_slots": places.blocks_before[:, :rows],
                 "checkpoint_positions": places.lengths_before[:rows],
             }
+        has_long_rows = widest > config.max_width
         step = self.cache.begin_step(
             places.blocks[:, :rows],
             rings[:rows],
             lengths,
-            config.max_width,
+            max(widest, config.max_width),
             offsets=offsets,
             num_tokens=tokens,
-            final=not speculates,
+            final=widths > config.max_width if speculates and has_long_rows else not speculates,
             **checkpoints,  # type: ignore[arg-type]
         )
-        is_prompt = batch.is_prefilling_np[:short]
-        prompts = async_tensor_h2d(is_prompt, self.device) if is_prompt.any() else None
-        self._begun = Begun(step, places.blocks[:, :short], lengths[:short], prompts)
+        is_whole = batch.is_prefilling_np[:ours] | self.is_warming_up
+        whole = async_tensor_h2d(is_whole, self.device) if is_whole.any() else None
+        self._begun = Begun(step, places.blocks[:, :ours], lengths[:ours], whole)
         return step
 
 

@@ -29,9 +29,11 @@ def _conflicts(config: Any) -> list[plugins.Conflict]:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     spec = config.speculative_config
     method = spec and spec.method
+    rounds_integers = config.mamba_config.enable_stochastic_rounding and plugins.integer_states()
     return [
         ("VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT, plugins.SAME_BITS),
         ("--use-replayssm", cache.use_replayssm, "is vLLM's own ring, which hybridstate replaces"),
+        ("--enable-mamba-cache-stochastic-rounding", bool(rounds_integers), plugins.NEEDS_FLOATS),
         # vLLM offloads through a connector too.
         (
             "--kv-transfer-config or --kv-offloading-size",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from hybridstate.integrations import sglang, vllm
+from hybridstate.integrations import plugins, sglang, vllm
 
 ROOT = Path(__file__).parents[3]
 GROUPS = {"sglang": "sglang.srt.plugins", "vllm": "vllm.general_plugins"}
@@ -64,6 +64,23 @@ def test_another_release_stops_the_start(engine, plugin, installed, monkeypatch,
 def test_a_value_that_is_neither_on_nor_off_stops_the_start(plugin, monkeypatch):
     monkeypatch.setenv("HYBRIDSTATE", "ring")
     with pytest.raises(SystemExit, match="HYBRIDSTATE is 'ring'; set it to 1 or 0"):
+        plugin.register()
+
+
+@pytest.mark.parametrize(
+    ("value", "name"),
+    [("int16", "int16"), (" torch.INT8\r", "int8"), ("", None), ("auto", None)],
+)
+def test_the_states_dtype_is_read_as_people_type_it(monkeypatch, value, name):
+    monkeypatch.setenv("HYBRIDSTATE_STATE_DTYPE", value)
+    assert plugins.integer_states() == name
+
+
+@pytest.mark.parametrize("value", ["int4", "uint8", "bfloat16", "1"])
+def test_another_dtype_stops_the_start(plugin, installed, monkeypatch, value):
+    installed(plugin.RELEASE)
+    monkeypatch.setenv("HYBRIDSTATE_STATE_DTYPE", value)
+    with pytest.raises(SystemExit, match=f"STATE_DTYPE is '{value}'; set it to int16 or int8, or"):
         plugin.register()
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from hybridstate.integrations.plugins import STATE_DTYPE
 from tests.integrations.engines import checkpoints
 from tests.integrations.engines.fleet import EXIT
 
@@ -71,6 +72,8 @@ class Run:
     def assert_complete(self):
         assert self.result.get("complete"), f"{self.name} did not finish:\n{self.log[-4000:]}"
         assert (ACTIVE in self.log) == self.case.plugin
+        if self.case.plugin and (integers := self.case.environment.get(STATE_DTYPE)):
+            assert f"states of {integers}," in self.log
 
     def assert_stopped_by(self, pattern):
         assert not self.result.get("complete"), f"{self.name} went on to the end"

@@ -55,6 +55,7 @@ NGRAM = {
 DFLASH = {"speculative_algorithm": "DFLASH", "speculative_num_draft_tokens": 4}
 NO_BUFFER = {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
 PROMPT_GRAPHS = {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [TRACK, CHUNK]}
+INT16, INT8 = ({"HYBRIDSTATE_STATE_DTYPE": name} for name in ("int16", "int8"))
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,12 @@ SERVING = {
     "granite": Case("granite"),
     "falcon_h1": Case("falcon_h1", NGRAM),
     "kimi_linear": Case("kimi_linear", NGRAM),
+    "int16": Case("qwen3_5", CHAIN, INT16),
+    "int16_plain": Case("qwen3_5", environment=INT16),
+    "int16_mixed": Case("qwen3_5", CHAIN | {"enable_mixed_chunk": True}, INT16),
+    "int16_nemotron_h": Case("nemotron_h", NGRAM, INT16),
+    "int16_kimi_linear": Case("kimi_linear", NGRAM, INT16),
+    "int8": Case("qwen3_5", CHAIN, INT8, dtype="bfloat16"),
 }
 OVER_HTTP = {"server": Case("qwen3_5", CHAIN, script="server")}
 FAULTY = {
@@ -112,7 +119,11 @@ FAULTY = {
     "early_checkpoint": replace(SERVING["chain"], fault="checkpoint_nodes"),
 }
 REFUSED = {"deterministic": Case("qwen3_5", {"enable_deterministic_inference": True})}
-STOCK = {f"stock_{name}": replace(case, plugin=False) for name, case in SERVING.items()}
+STOCK = {
+    f"stock_{name}": replace(case, plugin=False)
+    for name, case in SERVING.items()
+    if not case.environment
+}
 CASES = SERVING | OVER_HTTP | FAULTY | REFUSED | STOCK
 
 

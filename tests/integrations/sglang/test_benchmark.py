@@ -51,6 +51,7 @@ def test_a_run_times_each_side_and_survives_failures(tmp_path, monkeypatch, caps
     monkeypatch.setenv("HYBRIDSTATE", "1")  # must not reach the stock sides
     out = tmp_path / "out.json"
     flags = "time sglang --tiny --widths 4 --batches 4 1 --new-tokens 30 --gibibytes 11"
+    flags += " --sides plugin stock ring"
     assert command.main([*flags.split(), "--out", str(out)]) == 1
 
     results = json.loads(out.read_text())
@@ -77,15 +78,17 @@ def test_the_table_has_the_plugins_ratios():
     cells = [cell | {"side": side, "tokens_per_second": speed} for side, speed in speeds.items()]
     last = report.table([*cells, cell | {"side": "ring", "error": "?"}]).splitlines()[-1]
     assert last == "| on | 4 | 128 | 12,000 | failed | 15,600 | 1.30× |  |"
+    last = report.table([*cells, cell | {"side": "int16", "tokens_per_second": 18000}])
+    assert last.endswith("| 12,000 |  | 15,600 | 18,000 | 1.30× |  | 1.50× |")
 
 
 def test_sides_differ_only_in_the_ring_and_the_grid_fits_an_h100(tmp_path):
     shapes = workload.SIDES, [4, 8, 1], [False, True], [128, 32, 1]
     setups = workload.grid(*shapes, "9B", sglang.RING_WIDTHS)
-    stock, ring, plugin = map(sglang.options, setups[:3])
-    assert stock == plugin
+    stock, ring, plugin, int16 = map(sglang.options, setups[:4])
+    assert stock == plugin == int16
     assert ring == stock | {"enable_linear_replayssm_spec": True} != stock
-    assert len(setups) == 16
+    assert len(setups) == 22
     assert max(map(sglang.gibibytes, setups)) < 78
     assert Benchmark("sglang", tmp_path, tmp_path, 78).fitting(setups) == setups[:2]
 

@@ -48,6 +48,7 @@ MEMBERS = {
     "sglang.srt.mem_cache.memory_pool.HybridReqToTokenPool": "mamba_pool get_mamba_indices",
     "sglang.srt.mem_cache.memory_pool.MambaPool": "mamba_cache",
     "sglang.srt.mem_cache.memory_pool.MambaPool.State": "conv temporal",
+    "sglang.srt.configs.mamba_utils.Mamba2StateDType": "conv temporal",
     "sglang.srt.configs.mamba_utils.Mamba2StateShape": "conv temporal conv_kernel",
     "sglang.srt.configs.mamba_utils.KimiLinearStateShape": "conv temporal conv_kernel",
     "sglang.srt.model_executor.model_runner.ModelRunner": "is_draft_worker req_to_token_pool",
@@ -100,7 +101,7 @@ def test_flags_variables_and_models(sglang):
     text = PLUGIN["support"] + PLUGIN["manager"]
     fields = set(re.findall(r"^    (\w+):", sglang.text("sglang/srt/arg_groups/fields"), re.M))
     flags = {flag.replace("-", "_") for flag in re.findall(r"--([a-z][\w-]+)", text)}
-    read = set(re.findall(r"\.(enable_\w+|\w+_size|max_prefill_tokens)\b", text))
+    read = set(re.findall(r"\.(enable_\w+|linear_attn_\w+|\w+_size|max_prefill_tokens)\b", text))
     assert flags and not (flags | read) - fields
     variables = set(re.findall(r"\bSGLANG_\w+", text))
     assert variables and not variables - defined_in(sglang.find("sglang.srt.environ"))

@@ -53,6 +53,9 @@ LONG = {
 }
 #: This is plain torch, so it runs on a GPU too, and needs no flash attention.
 PLAIN_MLA = {"attention_backend": "TRITON_MLA", "attention_config": {"mla_prefill_backend": "CPU"}}
+INT16, INT8 = ({"HYBRIDSTATE_STATE_DTYPE": name} for name in ("int16", "int8"))
+#: Smaller states would have shorter blocks than the traffic needs.
+SAME_BLOCKS = {"block_size": 64}
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,13 @@ SERVING = {
     "granite": Case("granite", LONG),
     "falcon_h1": Case("falcon_h1", NGRAM | LONG),
     "kimi_linear": Case("kimi_linear", NGRAM | LONG | PLAIN_MLA),
+    "int16": Case(QWEN, MTP | SAME_BLOCKS, INT16),
+    "int16_plain": Case(QWEN, SAME_BLOCKS, INT16),
+    "int16_piecewise": Case(QWEN, MTP | PIECEWISE | SAME_BLOCKS, INT16),
+    "int16_no_prefixes": Case(QWEN, MTP | SAME_BLOCKS | {"enable_prefix_caching": False}, INT16),
+    "int16_nemotron_h": Case("nemotron_h", NGRAM | LONG, INT16),
+    "int16_kimi_linear": Case("kimi_linear", NGRAM | LONG | PLAIN_MLA, INT16),
+    "int8": Case(QWEN, MTP | SAME_BLOCKS, INT8, dtype="bfloat16"),
     "measured": Case(QWEN, MTP | MEASURED),
     "profiled": Case(QWEN, MTP | PROFILED),
 }
@@ -124,7 +134,7 @@ def without_drafts(case):
 STOCK = {
     f"stock_{name}": without_drafts(SERVING[name])
     for name, case in SERVING.items()
-    if name == "plain" or (case.model, case.dtype) != (QWEN, "float16")
+    if (name == "plain" or (case.model, case.dtype) != (QWEN, "float16")) and not case.environment
 }
 CASES = SERVING | OVER_HTTP | FAULTY | REFUSED | STOCK
 

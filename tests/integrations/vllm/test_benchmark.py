@@ -2,6 +2,9 @@
 
 import json
 import os
+from types import FunctionType
+
+import pytest
 
 import benchmarks.engines.__main__ as command
 from benchmarks.engines import device_code, inside, vllm, workload
@@ -16,6 +19,7 @@ SamplingParams = Fields
 class LLM:
     def __init__(self, model, **options):
         print("hybridstate is active" * ("HYBRIDSTATE" in os.environ))
+        print("states of", os.environ.get("HYBRIDSTATE_STATE_DTYPE"))
         self.room = 6.5 if "HYBRIDSTATE" in os.environ else 2.5
         self.scheduler = Fields(schedule=self.schedule)
         self.llm_engine = Fields(
@@ -44,14 +48,14 @@ def cells_of(flags, folder, monkeypatch):
 def test_a_batch_without_room_is_not_timed_and_smaller_ones_are(tmp_path, monkeypatch, capsys):
     cells = {(c["side"], c["batch"]): c for c in cells_of("--batches 4 1", tmp_path, monkeypatch)}
     assert "at most 2 requests" in cells.pop(("stock", 4))["no_room"]
-    assert [cell["tokens_per_step"] for cell in cells.values()] == [3, 3, 3]
+    assert [cell["tokens_per_step"] for cell in cells.values()] == [3] * 5
     assert "| off | 4 | 4 | no room |  | " in capsys.readouterr().out
 
 
 def test_on_a_whole_gpu_each_side_runs_its_own_largest_batch(tmp_path, monkeypatch, capsys):
     cells = cells_of("--batches 5 --whole-gpu", tmp_path, monkeypatch)
     found = [(cell["side"], cell["room"], cell["batch"]) for cell in cells]
-    assert found == [("plugin", 6, 5), ("stock", 2, 2)]
+    assert found == [("plugin", 6, 5), ("int16", 6, 5), ("stock", 2, 2)]
     assert "| off | 4 | stock | 5 | 2 | 2 | " in capsys.readouterr().out
 
 
@@ -59,12 +63,23 @@ def test_sides_differ_only_in_their_cache_and_the_grid_fits_an_h100():
     shapes = workload.SIDES, [1, 4, 8], [False, True], [128, 32, 1]
     setups = workload.grid(*shapes, "9B", vllm.RING_WIDTHS)
     assert [setup.width for setup in setups if setup.side == "ring"] == [1, 1]
-    stock, ring, plugin, stock4, plugin4 = (
-        vllm.options(setup) | {"kv_cache_memory_bytes": None} for setup in setups[:5]
+    stock, ring, plugin, int16, stock4, plugin4 = (
+        vllm.options(setup) | {"kv_cache_memory_bytes": None} for setup in setups[:6]
     )
-    assert (stock, stock4) == (plugin, plugin4)
+    assert (stock, stock, stock4) == (plugin, int16, plugin4)
     assert ring == stock | {"use_replayssm": True} != stock
     assert max(map(vllm.gibibytes, setups)) < 78
+
+
+def test_only_the_prompt_kernels_of_gated_deltanet_go_untuned(monkeypatch):
+    triton = pytest.importorskip("triton")
+    autotuner = triton.runtime.Autotuner
+    monkeypatch.setattr(autotuner, "prune_configs", autotuner.prune_configs)  # to be put back
+    vllm.skip_autotuning()
+    for module, count in {"vllm.third_party.flash_linear_attention.ops": 1, "vllm.ssd": 2}.items():
+        kernel = FunctionType((lambda: None).__code__, {"__name__": module})
+        configs = [triton.Config({}, num_warps=warps) for warps in (2, 4)]
+        assert autotuner(kernel, [], configs, [], None, None).prune_configs({}) == configs[:count]
 
 
 def test_packing_keeps_the_code_that_an_h100_would_load():

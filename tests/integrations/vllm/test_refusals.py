@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hybridstate import ConfigError, GatedDelta, KimiDelta, Mamba2, SlotCacheManager, StepError
+from hybridstate.integrations import ranks
 
 PACKAGE = "hybridstate.integrations.vllm"
 
@@ -41,16 +42,18 @@ def vllm_config(architecture="Qwen3_5ForCausalLM"):
         speculative_config=Fields(method="mtp", enable_adaptive_verification=False),
         kernel_config=Fields(monokernel=False),
         mamba_config=Fields(enable_stochastic_rounding=False),
-        scheduler_config=Fields(max_num_seqs=3),
+        scheduler_config=Fields(max_num_seqs=3, max_num_batched_tokens=100),
         kv_transfer_config=None,
         num_speculative_tokens=3,
     )
 
 
-def layer(conv_dim=96, state=(2, 16, 32), window_dtype=torch.bfloat16, **fields):
+def layer(
+    conv_dim=96, state=(2, 16, 32), window_dtype=torch.bfloat16, state_dtype=torch.float32, **fields
+):
     return Fields(
         get_state_shape=lambda: ((3, conv_dim), state),
-        get_state_dtype=lambda: (window_dtype, torch.float32),
+        get_state_dtype=lambda: (window_dtype, state_dtype),
         **{"prefix": "layer", "activation": "silu", "beta_scale": 1.0} | fields,
     )
 
@@ -101,6 +104,23 @@ def test_the_config_has_the_ranks_geometry(load, architecture, given, mixer):
 def test_layers(load, given, cause):
     with pytest.raises(ConfigError, match=cause):
         load("manager").cache_config(vllm_config(), [given])
+
+
+def test_integer_states_make_room_for_prompts_and_are_named_in_the_log(load, monkeypatch):
+    monkeypatch.setenv("HYBRIDSTATE_STATE_DTYPE", "int16")
+    given = layer(state_dtype=ranks.state_dtype(torch.float32))
+    config = load("manager").cache_config(vllm_config(), [given])
+    assert (config.state_dtype, config.max_step_tokens) == (torch.int16, 100)
+    assert "states of int16," in ranks.active_line(config, SlotCacheManager.plan(config), "")
+
+
+def test_integer_states_are_not_rounded_at_random(load, monkeypatch):
+    config = vllm_config()
+    config.mamba_config.enable_stochastic_rounding = True
+    load("support").require_support(config)
+    monkeypatch.setenv("HYBRIDSTATE_STATE_DTYPE", "int8")
+    with pytest.raises(ConfigError, match="stochastic-rounding needs states of floats"):
+        load("support").require_support(config)
 
 
 def test_a_fault_holds_tokens_back_even_after_the_next_step_has_reported_it(load, monkeypatch):

@@ -56,7 +56,7 @@ MEMBERS = {
     "vllm.config.model.ModelConfig": "enable_sleep_mode runner_type dtype",
     "vllm.config.parallel.ParallelConfig": """use_ubatching pipeline_parallel_size
         data_parallel_size decode_context_parallel_size prefill_context_parallel_size""",
-    "vllm.config.scheduler.SchedulerConfig": "max_num_seqs",
+    "vllm.config.scheduler.SchedulerConfig": "max_num_seqs max_num_batched_tokens",
     "vllm.config.speculative.SpeculativeConfig": "method enable_adaptive_verification",
 }
 
@@ -99,9 +99,22 @@ def test_wrapped_functions_are_looked_up_where_they_are_replaced(vllm):
         assert f'"{caller.rpartition(".")[0]}.{name}"' in PLUGIN["worker_hooks"]
 
 
+def test_the_supported_layers_get_their_states_dtype_through_the_hooks(vllm):
+    dtypes = f"{MAMBA}.mamba_utils.MambaStateDtypeCalculator"
+    for owner, function in {
+        QWEN: "gated_delta_net_state_dtype",
+        MAMBA2: "mamba2_state_dtype",
+        KIMI: "kda_state_dtype",
+    }.items():
+        assert f".{function}(" in ast.unparse(vllm.find(f"{owner}.get_state_dtype"))
+        is_hooked = f"MambaStateDtypeCalculator.{function}" in PLUGIN["worker_hooks"]
+        calls = ast.unparse(vllm.find(f"{dtypes}.{function}"))
+        assert is_hooked or "cls._mamba_state_dtype(" in calls
+
+
 def test_methods_have_the_signatures_of_those_they_override(vllm):
     classes = {node.name: node for node in PLUGIN.nodes(ast.ClassDef, "layers", "model_state")}
-    assert classes.keys() - OVERRIDES.keys() == {"ShortRows", "Begun"}
+    assert classes.keys() - OVERRIDES.keys() == {"OurRows", "Begun"}
     for name, (base, own) in OVERRIDES.items():
         for method in classes[name].body:
             if isinstance(method, ast.FunctionDef) and method.name not in own.split():

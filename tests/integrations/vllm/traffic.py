@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.engines.vllm import skip_autotuning
 from tests.integrations.engines import traffic
 from tests.integrations.engines.traffic import ALPHABET, RETRACTED
 from tests.integrations.vllm.cases import CASES
@@ -90,6 +91,7 @@ class Traffic(traffic.Traffic):
 def main(name, checkpoints, file):
     import vllm
 
+    skip_autotuning()
     case, result = CASES[name], traffic.Result(file, checkpoints.name)
     engine = vllm.LLM(**case.engine_options(checkpoints)).llm_engine
     probe = Probe(engine)
