@@ -52,6 +52,20 @@ def test_packing_reuses_only_what_has_not_changed():
     assert final.sizes.fields[:, table.KIND].tolist() == [table.EXTEND, table.PROMPT]
 
 
+def test_a_subclass_of_verify_packs_as_verify_does_even_after_a_prompt():
+    class Draft(Verify):
+        pass
+
+    packer = Packer(HYBRID, requests_of(Buffers(HYBRID, "cpu"), "ab"))
+    for kind in (Verify, Draft):
+        packer.pack([Extend("a", 9), Extend("b", 1)])
+        sizes = packer.pack([kind("a", 2), kind("b", 3)]).sizes
+        columns = [table.KIND, table.FIRST, table.WIDTH, table.VERIFIES_BEFORE, table.KEPT]
+        found = sizes.fields[:, columns].tolist()
+        assert found == [[table.VERIFY, 0, 2, 0, 0], [table.VERIFY, 2, 3, 1, 0]]
+        assert (sizes.finals, sizes.kinds, sizes.num_tokens) == (None, table.VERIFY, 5)
+
+
 def test_a_step_that_is_over_stays_over():
     assert set(STATUSES) == set(Phase)
     for phase in set(CLOSED) - {Phase.NEW}:
