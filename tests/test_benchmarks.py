@@ -8,6 +8,7 @@ import pickle
 import time
 from dataclasses import asdict
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -197,6 +198,14 @@ def test_sglang_rolls_back_windows_of_bfloat16(interpreted_peers, mixer):
 
 
 @pytest.mark.filterwarnings("ignore:Triton is not supported")
+@pytest.mark.parametrize(("kind", "width"), [(sglang.Replay, 4), (vllm.RingDecode, 1)])
+def test_peers_follow_the_long_runs_tokens(interpreted_peers, kind, width):
+    options = {"tokens": 12 * width, "dtype": torch.float16, "device": "cpu"}
+    result = drift.measure_drift(width, torch.float32, kind, **options)
+    assert max(result["errors"].values()) < THEIRS
+
+
+@pytest.mark.filterwarnings("ignore:Triton is not supported")
 def test_the_chunked_peer_is_called_rightly(interpreted_peers, monkeypatch):
     for clock in ("queued_time", "wall_time"):
         monkeypatch.setattr(prompts, clock, lambda *args: 1.0)
@@ -249,6 +258,16 @@ def test_a_worker_outlives_a_crash_and_a_hang():
     finally:
         child.close()
         impatient.close()
+
+
+@pytest.mark.parametrize(
+    ("reason", "tries", "final"),
+    [("no result after 9 s", 1, 5), ("TypeError", 5, 5), ("CUDA out of memory", 5, 0)],
+)
+def test_a_failed_compile_is_repeated_only_if_it_may_pass(reason, tries, final):
+    child = mock.Mock(**{"run.return_value": {"failed": reason}})
+    _, failures = run.compile_all(run.choose(["decode"], "", ["vllm-ring"]), [child])
+    assert (child.run.call_count, len(failures)) == (tries, final)
 
 
 def absent(repeats):
