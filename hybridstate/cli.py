@@ -44,7 +44,7 @@ def _without_separators(text: str) -> str:
 def _whole(low: int, high: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         digits = _without_separators(text)
-        if not (re.fullmatch(r"[0-9]{1,18}", digits) and low <= int(digits) <= high):
+        if not (re.fullmatch(r"[0-9]{1,19}", digits) and low <= int(digits) <= high):
             raise argparse.ArgumentTypeError(
                 f"must be a whole number from {low:,} to {high:,}, not {text!r}"
             )
@@ -74,10 +74,6 @@ def _byte_count(text: str) -> int:
     number, exponent, prefix, binary = match.groups("")
     unit = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
     return int(Fraction(number + exponent) * unit)
-
-
-def _top_k(text: str) -> int | None:
-    return _whole(0, 2**31)(text) or None
 
 
 def _prompt(text: str) -> str:
@@ -228,18 +224,41 @@ def _add_generate(commands: "argparse._SubParsersAction[_Parser]") -> None:
     batch = "repeat it for a batch"
     add("--prompt", type=_prompt, action="append", required=True, metavar="TEXT", help=batch)
     add("--chat", action="store_true", help="put each prompt in the chat template")
+    add("--system", type=_prompt, metavar="TEXT", help="a system prompt; implies --chat")
+    thinking = "let the model think first, or not; implies --chat (as its template has it)"
+    add("--thinking", action=argparse.BooleanOptionalAction, help=thinking)
     add("--max-new-tokens", type=_whole(0, MAX_LENGTH), default=256, metavar="N", help="(256)")
     draft = parser.add_mutually_exclusive_group().add_argument
     draft("--draft", choices=("suffix", "mtp", "none"), help="the drafter (suffix)")
     draft("--draft-model", metavar="MODEL", help="draft with this smaller model")
     add("--depth", type=_whole(1, MAX_WIDTH - 1), metavar="N", help="tokens drafted (3; suffix 7)")
-    add("--temperature", type=float, default=0.0, metavar="T", help="0 is greedy (0)")
-    add("--top-k", type=_top_k, metavar="K", help="sample from the K likeliest tokens (0: all)")
-    add("--top-p", type=float, default=1.0, metavar="P", help="or from the likeliest share P")
-    add("--seed", type=_whole(0, 10**18 - 1), metavar="N", help="for sampling")
+    add("--adapt-width", action="store_true", help="draft only as much as makes steps faster")
     add("--rollback", choices=_ROLLBACKS, default="ring", help="(ring)")
     add("--dtype", type=_dtype, metavar="D", help="of the weights (the checkpoint's)")
     add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")
+    _add_sampling(parser)
+
+
+def _add_sampling(parser: _Parser) -> None:
+    add = parser.add_argument_group("sampling").add_argument
+    add("--model-sampling", action="store_true", help="start from the model's generation_config")
+    add("--temperature", type=float, metavar="T", help="0 is greedy (0)")
+    add("--top-k", type=_whole(0, 2**31), metavar="K", help="keep the K likeliest tokens (0: all)")
+    add("--top-p", type=float, metavar="P", help="then the likeliest share P of them (1)")
+    add("--min-p", type=float, metavar="P", help="then those with P of the best one's chance (0)")
+    add("--repetition-penalty", type=float, metavar="X", help="divides a seen token's logit (1)")
+    add("--presence-penalty", type=float, metavar="X", help="for a token of the output (0)")
+    add("--frequency-penalty", type=float, metavar="X", help="for each time it is there (0)")
+    add("--seed", type=_whole(0, 2**63 - 1), metavar="N", help="the same seed gives the same text")
+    add("--samples", type=_whole(1, 4096), default=1, metavar="N", help="of each prompt (1)")
+
+    add = parser.add_argument_group("output").add_argument
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    add("--stop", type=_prompt, metavar="TEXT", help="end at this text; repeat it", **repeated)
+    add("--stop-token", type=_whole(0, 2**31 - 1), metavar="ID", help="or this token", **repeated)
+    add("--json", action="store_true", help="print a line of JSON for each output")
+    logprobs = "add each token's log-probability and the K likeliest; implies --json"
+    add("--logprobs", type=_whole(0, 20), metavar="K", help=logprobs)
 
 
 def _add_demo(commands: "argparse._SubParsersAction[_Parser]") -> None:

@@ -21,7 +21,17 @@ NO_GUESS = ()
 
 
 @dataclass(kw_only=True)
-class DecodeBatch(StepBatch):
+class ChoiceBatch(StepBatch):
+    """How each row's tokens are chosen. Both are None if every row takes its likeliest."""
+
+    #: Float32 `[rows, settings]`, with a `Settings` in each row.
+    settings: torch.Tensor | None = None
+    #: `[rows, 3]`: the key of a row's noise, its next token's position, and its line of history.
+    draws: torch.Tensor | None = None
+
+
+@dataclass(kw_only=True)
+class DecodeBatch(ChoiceBatch):
     """The tensors of the decoding rows. A row of zeros is padding."""
 
     #: All that the host knows of each row. It stays there until one copy takes it to its reader.
@@ -30,8 +40,6 @@ class DecodeBatch(StepBatch):
     guesses: torch.Tensor | None = None
     #: `[rows, width, vocabulary]`: what the guesses were drawn from.
     probs: torch.Tensor | None = None
-    #: `[rows, width, 2]`, for a worker that samples.
-    noise: torch.Tensor | None = None
 
 
 class Drafted(NamedTuple):
@@ -62,10 +70,13 @@ class Grid:
 
 
 class DraftReader:
-    """Turns what `Drafter.draft` returned into rows. It raises only if the whole is malformed."""
+    """Turns what `Drafter.draft` returned into rows. It raises only if the whole is malformed.
 
-    def __init__(self, width: int, vocab_size: int, device: torch.device) -> None:
-        self._width, self._vocab_size, self._device = width, vocab_size, device
+    A draft may have up to `most` nodes, and the step takes the first `width` of them.
+    """
+
+    def __init__(self, most: int, width: int, vocab_size: int, device: torch.device) -> None:
+        self._most, self._width, self._vocab_size, self._device = most, width, vocab_size, device
 
     def read(self, requests: Sequence[Request], draft: object) -> Drafted:
         if isinstance(draft, Draft):
@@ -88,17 +99,17 @@ class DraftReader:
 
     def _checked(self, guess: object) -> list[int]:
         tokens = token_ids("a draft", guess, self._vocab_size)
-        if len(tokens) >= self._width:
+        if len(tokens) >= self._most:
             raise StepError(
-                f"a draft has {len(tokens)} tokens, and the drafter's width of {self._width} "
-                f"allows {self._width - 1}; draft fewer or raise width"
+                f"a draft has {len(tokens)} tokens, and the drafter's width of {self._most} "
+                f"allows {self._most - 1}; draft fewer or raise width"
             )
-        return tokens
+        return tokens[: self._width - 1]
 
     def _from_device(self, requests: Sequence[Request], draft: Draft) -> Drafted:
         rows, device = len(requests), self._device
         tokens = integers("Draft.tokens", draft.tokens, (rows, None), device)
-        size = whole_number("the width of Draft.tokens", tokens.shape[1], 1, self._width, StepError)
+        size = whole_number("the width of Draft.tokens", tokens.shape[1], 1, self._most, StepError)
         widths, errors = [size] * rows, {}
         if draft.widths is not None:
             given = draft.widths.tolist() if hasattr(draft.widths, "tolist") else draft.widths
@@ -109,27 +120,29 @@ class DraftReader:
                     widths[row] = whole_number("each of Draft.widths", width, 1, size, StepError)
                 except StepError as error:
                     widths[row], errors[row] = 1, str(error)
+        if size > self._width:
+            widths = [min(width, self._width) for width in widths]
         table = self._table(requests, widths)
         if self._width == 1:
             return Drafted(DecodeBatch(table=table), widths, 1, errors)
         # A token outside the vocabulary would stop the device. Any other guess is safe.
-        guesses = self._widen(tokens[:, 1:].long().clamp(0, self._vocab_size - 1), size)
+        guesses = self._fit(tokens.long())[:, 1:].clamp(0, self._vocab_size - 1)
         batch = DecodeBatch(table=table, guesses=guesses)
         if draft.parents is not None:
             parents = integers("Draft.parents", draft.parents, (rows, size), device)
-            batch.parents = self._widen(parents.long(), size)
+            batch.parents = self._fit(parents.long()).contiguous()
         if (probs := draft.probs) is not None:
             shape = (rows, size, self._vocab_size)
             is_floats = isinstance(probs, torch.Tensor) and probs.is_floating_point()
             if not is_floats or probs.shape != shape:
                 raise StepError(f"Draft.probs must be a float tensor of shape {list(shape)}")
-            batch.probs = self._widen(probs.to(device), size)
+            batch.probs = self._fit(probs.to(device))
         return Drafted(batch, widths, self._width, errors)
 
-    def _widen(self, tensor: torch.Tensor, size: int) -> torch.Tensor:
-        """Pad a narrow draft to the drafter's width, so that one graph serves every draft."""
-        if size == self._width:
-            return tensor
+    def _fit(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Cut or pad a draft to the step's width, so that one graph serves every draft."""
+        if (size := tensor.shape[1]) >= self._width:
+            return tensor[:, : self._width]
         padding = tensor.new_zeros(len(tensor), self._width - size, *tensor.shape[2:])
         return torch.cat([tensor, padding], 1)
 
@@ -145,5 +158,10 @@ class DraftReader:
             cells += [first, width, request.output[-1], *guess]
             cells += [0] * (columns - len(guess))
             first += width
-        table = torch.from_numpy(np.array(cells, np.int64).reshape(len(requests), -1))
-        return table.pin_memory() if self._device.type == "cuda" else table
+        return staged(np.array(cells, np.int64).reshape(len(requests), -1), self._device)
+
+
+def staged(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A tensor on the host that can be copied to `device` without waiting."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory() if device.type == "cuda" else tensor

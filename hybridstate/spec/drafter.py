@@ -35,22 +35,31 @@ class Committed:
     tokens: Sequence[Sequence[int]]
     #: The target's last hidden state at each, packed as `[tokens, hidden]`, if `needs_hidden`.
     hidden: torch.Tensor | None
+    #: The outputs of the drafter's `hidden_layers` at each, as `[tokens, layers, hidden]`.
+    inner: torch.Tensor | None = None
 
 
 class Drafter:
     """Guesses what comes next. Override `draft`, and whichever hooks you need.
 
     A wrong guess costs only time: the worker verifies, accepts and promotes. The hooks together
-    see each committed token once, in order, but for those of a reused prefix.
+    see each committed token once, in order, but for those of a reused prefix or a `fork`.
     """
 
     #: The most nodes in a row, the root included.
     width: int = 4
     #: Whether the hooks get the target's hidden states.
     needs_hidden: bool = False
+    #: The target's layers whose outputs the hooks get, counted from 0.
+    hidden_layers: Sequence[int] = ()
+    #: A worker that adapts its width sets this before `draft`, and ignores a row's further nodes.
+    step_width: int | None = None
 
     def attach(self, worker: Any) -> None:
         """A `SpecWorker` takes this drafter on. Size any buffers by `worker.cache.config`."""
+
+    def detach(self) -> None:
+        """The worker is idle and goes to sleep. Free your buffers; `attach` comes when it wakes."""
 
     def warmup(self, rows: int) -> Draft | None:
         """Prepare for batches of `rows` requests. `SpecWorker.warmup` calls it for each size.
@@ -68,6 +77,9 @@ class Drafter:
 
     def after_accept(self, committed: Committed) -> None:
         """Each request's root and accepted drafts have been promoted."""
+
+    def fork(self, source: Request, request: Request) -> None:
+        """`request` starts as a copy of `source`, which has run all of their prompt but a token."""
 
     def preempt(self, requests: Sequence[Request]) -> None:
         """Pages have run out, so these requests wait on the host until `resume` or `release`."""

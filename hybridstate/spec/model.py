@@ -9,7 +9,11 @@ from hybridstate.managers import Step
 
 
 class Model(Protocol):
-    """A language model whose state lives in the cache that it is handed."""
+    """A language model whose state lives in the cache that it is handed.
+
+    For a drafter with `hidden_layers` it also needs a method `tap(layers)`. That is a context
+    manager, whose list holds those layers' outputs, each `[tokens, hidden]`, after a call within.
+    """
 
     vocab_size: int
     #: The layers that it needs of a cache. The limits are left to whoever makes one.

@@ -41,6 +41,15 @@ class MTPDrafter(NeuralDrafter):
         shape = (self._stages, len(self._spare_numbers), self.layers.hidden_size)
         self._carried = lasting_zeros(*shape, dtype=self._layers.dtype, device=self.cache.device)
 
+    def detach(self) -> None:
+        super().detach()
+        del self._carried
+
+    def fork(self, source: Request, request: Request) -> None:
+        super().fork(source, request)
+        if request in self._numbers:
+            self._carried[:, self._numbers[request]] = self._carried[:, self._numbers[source]]
+
     def draft(self, requests: Sequence[Request]) -> Draft:
         numbers = upload([self._numbers[request] for request in requests], self.cache.device)
         return self._grow(requests, partial(self._expand, requests, self._carried[:, numbers], []))

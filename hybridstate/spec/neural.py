@@ -97,6 +97,9 @@ class NeuralDrafter(Drafter):
         self._runner = StepRunner(self.cache, self._watches, use_graphs=worker.graphs)
         self._spare_numbers = list(range(target.max_requests))
 
+    def detach(self) -> None:
+        del self.cache, self._runner
+
     def warmup(self, rows: int) -> Draft:
         self._follow_networks()
         zeros = partial(torch.zeros, dtype=torch.int64, device=self.cache.device)
@@ -121,6 +124,12 @@ class NeuralDrafter(Drafter):
 
     def after_accept(self, committed: Committed) -> None:
         self._absorb(committed, self.width)
+
+    def fork(self, source: Request, request: Request) -> None:
+        if source in self._numbers:  # Otherwise both start from the stored prefix.
+            self._numbers[request] = self._spare_numbers.pop()
+            for old, new in zip(self._ids(source), self._ids(request), strict=True):
+                self.cache.fork(old, new)
 
     def preempt(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -196,9 +205,9 @@ class NeuralDrafter(Drafter):
     def _grow(self, requests: Sequence[Request], expand: "partial[Tensor]") -> Draft:
         self._follow_networks()
         roots = upload([request.output[-1] for request in requests], self.cache.device)
-        tokens, parents = grow_tree(
-            roots, expand, depth=self.depth, top_k=self.top_k, width=self.width
-        )
+        width = min(self.step_width or self.width, self.width)
+        depth = self.depth if width == self.width else min(self.depth, width - 1)
+        tokens, parents = grow_tree(roots, expand, depth=depth, top_k=self.top_k, width=width)
         return Draft(tokens, parents if self.top_k > 1 else None)
 
     def _nodes(self, tokens: Tensor, parents: Tensor, hidden: Tensor | None) -> DraftNodes:

@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from hybridstate.spec.sampling import Sampling
+
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
@@ -25,6 +27,13 @@ class Request:
     error: str | None = None
     #: The lengths within its prompt at which its state is kept for later requests, in order.
     keep_at: tuple[int, ...] = ()
+    sampling: Sampling = field(default_factory=lambda: Sampling(0))
+    #: With this seed, the same prompt gives the same output again. It is None if that is greedy.
+    seed: int | None = None
+    #: If `logprobs` were asked for, these have an entry for each token of `output`: its own
+    #: log-probability, and those of the likeliest tokens in its place, from the likeliest down.
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return f"Request({self.number})"
@@ -53,7 +62,7 @@ class Stats:
     decode_rows: int = 0
     drafted: int = 0
     accepted: int = 0
-    #: Prompt tokens that came from a stored prefix. They are not among `prompt_tokens`.
+    #: Prompt tokens from a stored prefix or from another sample. They are not `prompt_tokens`.
     reused_tokens: int = 0
     #: Times that a request went to host memory for want of pages.
     preemptions: int = 0

@@ -40,6 +40,11 @@ class StepBatch:
             blank.parents[:, :1].fill_(-1)
         return blank
 
+    def to(self, device: torch.device) -> Self:
+        """This batch with every tensor on `device`, without waiting for it."""
+        tensors = {name: own for name, own in vars(self).items() if own is not None}
+        return replace(self, **{n: own.to(device, non_blocking=True) for n, own in tensors.items()})
+
     def fill(self, source: Self) -> None:
         """Copy `source` into the first entries, and turn the rest into padding."""
         for own, given in zip(vars(self).values(), vars(source).values(), strict=True):
@@ -82,6 +87,8 @@ class StepRunner:
         self.use_graphs = use_graphs and graphs.has_graphs(cache.device)
         self._cache, self._watches = cache, watches
         self._graphs: dict[Hashable, _Graph] = {}
+        #: A cache has only so many frames, so the graphs of one shape share theirs.
+        self._frames: dict[tuple[int, int, bool], Frame] = {}
         self._pool: graphs.GraphPool | None = None
         self._layouts = [watch.layout for watch in watches]
 
@@ -122,8 +129,10 @@ class StepRunner:
         key = (function.func.__name__, function.args, rows, width, precision(cache.device), *form)
         try:
             if (graph := self._graphs.get(key)) is None:
-                frame = cache.frame(rows, width, trees=batch.parents is not None)
-                graph = self._graphs[key] = _Graph(frame, batch.blank(rows, width, cache.device))
+                if (shape := (rows, width, batch.parents is not None)) not in self._frames:
+                    self._frames[shape] = cache.frame(*shape)
+                blank = batch.blank(rows, width, cache.device)
+                graph = self._graphs[key] = _Graph(self._frames[shape], blank)
             if graph.replay is None:
                 self._pool = self._pool or graphs.GraphPool(cache.device)
                 step = cache.begin_step([], frame=graph.frame)  # It touches no request.
@@ -135,7 +144,6 @@ class StepRunner:
         return graph
 
     def _forget_outdated(self) -> None:
-        """Frames are kept for the next capture, since a cache has only so many."""
         if (layouts := [watch.layout for watch in self._watches]) != self._layouts:
             self._layouts, self._pool = layouts, None
             for graph in self._graphs.values():

@@ -1,132 +1,114 @@
-"""The part of the worker that chooses tokens, and decides when a request has enough of them.
+"""The part of the worker that knows how each request's tokens are chosen, and when it has enough.
 
-It works in three stages, so that the middle one can be part of a CUDA graph. `Sampler.prepare`
-makes a step's inputs from its requests' states. `choose` and `judge` read only those inputs. Then
-each request's `SamplingState` takes its new tokens.
+`Sampler.prepare` makes a step's inputs from its requests. The `Judge` that it returns reads only
+those inputs, so that it can be part of a CUDA graph.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from hybridstate.errors import whole_number
-from hybridstate.spec.accept import accepted_path, sample_targets, sums_to_one
-from hybridstate.spec.batch import DecodeBatch, Grid
-from hybridstate.spec.request import FinishReason, Request
-from hybridstate.spec.sampling import (
-    LOWEST_TEMPERATURE,
-    Sampling,
-    check_sampling,
-    draw,
-    likeliest,
-    uniform_noise,
-)
-from hybridstate.spec.tensors import token_ids
-from hybridstate.spec.tree import UncheckedTree
+from hybridstate.managers import RecurrentCacheManager
+from hybridstate.spec.batch import ChoiceBatch, staged
+from hybridstate.spec.choice.history import History
+from hybridstate.spec.choice.judge import Judge
+from hybridstate.spec.choice.logprobs import MAX_LOGPROBS
+from hybridstate.spec.choice.noise import MAX_SEED, check_seed, key_of, nth_seed
+from hybridstate.spec.choice.settings import Settings
+from hybridstate.spec.request import Request
+from hybridstate.spec.sampling import Sampling, check_sampling, has_penalties, is_greedy
+from hybridstate.spec.stops import Stops
 
-#: One for each row of a step, or a single one that holds for every row.
-Samplings = tuple[Sampling, ...]
+Batch = TypeVar("Batch", bound=ChoiceBatch)
 
 
-@dataclass(eq=False)
-class SamplingState:
-    """How one request's tokens are chosen, from `submit` to its end, through any preemption."""
+class Rules:
+    """How a request's tokens are chosen and where they end. The samples of a prompt share them."""
 
-    request: Request
-    sampling: Sampling
-    #: Where its random numbers come from. Requests may share one, and None is torch's own.
-    generator: torch.Generator | None
-    stop_tokens: frozenset[int]
-
-    def wanted(self, tokens: list[int]) -> list[int]:
-        """`tokens`, up to the request's limit or its first stop token."""
-        if not self.stop_tokens.isdisjoint(tokens):
-            tokens = tokens[: 1 + min(map(tokens.index, self.stop_tokens.intersection(tokens)))]
-        return tokens[: self.request.remaining]
-
-    def take(self, tokens: list[int]) -> FinishReason | None:
-        """Add new tokens to the output, and say why the request ends there, if it does."""
-        self.request.output += tokens
-        if tokens[-1] in self.stop_tokens:
-            return "stop"
-        return None if self.request.remaining else "length"
+    def __init__(self, sampling: Sampling, stops: Stops, logprobs: int | None) -> None:
+        self.sampling, self.stops, self.rivals = sampling, stops, logprobs
+        self.penalises = has_penalties(sampling)
+        self.is_plain = is_greedy(sampling) and not self.penalises
+        self.settings = np.array(Settings.of(sampling), np.float32)
 
 
 class Sampler:
-    """Holds each request's `SamplingState`, which starts from the worker's own settings."""
+    """Holds each request's `Rules`, which start from the worker's own settings."""
 
     def __init__(
-        self,
-        sampling: Sampling | None,
-        stop_tokens: Sequence[int],
-        seed: int | None,
-        device: torch.device,
+        self, sampling: Sampling | None, stop_tokens: Sequence[int], seed: int | None
     ) -> None:
         check_sampling(sampling)
-        self.states: dict[Request, SamplingState] = {}
-        self.sampling = sampling or Sampling(0)
-        self._stop_tokens = frozenset(token_ids("stop_tokens", stop_tokens))
-        self._device, self._generator = device, None
-        if seed is not None:
-            seed = whole_number("seed", seed, 0, 2**63 - 1)
-            self._generator = torch.Generator(device).manual_seed(seed)
+        self._sampling, self._stops = sampling or Sampling(0), Stops(stop_tokens)
+        self._seed = check_seed(seed)
+        self.rules: dict[Request, Rules] = {}
+        self._keys: dict[Request, int] = {}
+        #: It is allocated for the first request with penalties.
+        self.history: History | None = None
 
-    def add(self, request: Request) -> None:
-        state = SamplingState(request, self.sampling, self._generator, self._stop_tokens)
-        self.states[request] = state
+    def make_rules(
+        self,
+        sampling: Sampling | None = None,
+        logprobs: int | None = None,
+        stop_tokens: Sequence[int] | None = None,
+        stop_strings: str | Sequence[str] | None = None,
+        tokenizer: Any = None,
+    ) -> Rules:
+        check_sampling(sampling)
+        if logprobs is not None:
+            logprobs = whole_number("logprobs", logprobs, 0, MAX_LOGPROBS)
+        tokens = self._stops.tokens if stop_tokens is None else stop_tokens
+        return Rules(sampling or self._sampling, Stops(tokens, stop_strings, tokenizer), logprobs)
+
+    def seeds(self, rules: Rules, seed: int | None, number: int, count: int) -> list[int | None]:
+        """The seeds of `count` samples, of which the first is the worker's request `number`."""
+        seed = check_seed(seed)
+        if is_greedy(rules.sampling):
+            return [None] * count
+        if seed is None and self._seed is not None:
+            seed = nth_seed(self._seed, "request", number)
+        elif seed is None:
+            seed = int(torch.randint(MAX_SEED, (), device="cpu"))
+        return [nth_seed(seed, "sample", sample) for sample in range(count)]
+
+    def add(self, request: Request, rules: Rules) -> None:
+        self.rules[request] = rules
+        self._keys[request] = 0 if request.seed is None else key_of(request.seed)
+
+    def remove(self, request: Request) -> None:
+        self.rules.pop(request, None)
+        self._keys.pop(request, None)
+        if self.history is not None:
+            self.history.remove(request)
 
     def prepare(
-        self, requests: Sequence[Request], width: int
-    ) -> tuple[Samplings, torch.Tensor | None]:
-        """A step's samplings, and random numbers for each request unless all are greedy."""
-        states, rows = [self.states[request] for request in requests], 1
-        sampling, generator = states[0].sampling, states[0].generator
-        if all(own.sampling is sampling and own.generator is generator for own in states):
-            states, rows = states[:1], len(states)
-        samplings = tuple(state.sampling for state in states)
-        if all(map(is_greedy, samplings)):
-            return samplings[:1], None
-        noise = [uniform_noise(rows, width, state.generator, self._device) for state in states]
-        return samplings, torch.cat(noise) if len(noise) > 1 else noise[0]
-
-
-def is_greedy(sampling: Sampling) -> bool:
-    return sampling.temperature < LOWEST_TEMPERATURE
-
-
-def choose(
-    samplings: Samplings, logits: torch.Tensor, uniform: torch.Tensor | None
-) -> torch.Tensor:
-    """One token for each row of `logits`."""
-    return likeliest(logits) if uniform is None else draw(_weights(samplings, logits), uniform)
-
-
-def judge(
-    samplings: Samplings, batch: DecodeBatch, grid: Grid, logits: torch.Tensor
-) -> torch.Tensor:
-    """Accept drafts. Each row of the result is a count, the token after each node, and a path.
-
-    A chain has no path. The count is 0 if the row's draft is unsound.
-    """
-    tree = None if batch.parents is None else UncheckedTree(batch.parents)
-    allowed = grid.present
-    if batch.noise is None:
-        targets = likeliest(logits)
-    else:
-        if batch.probs is not None:
-            allowed = allowed & sums_to_one(batch.probs, allowed)
-        targets, allowed = sample_targets(
-            grid.tokens, _weights(samplings, logits), tree, batch.probs, batch.noise, allowed
+        self,
+        requests: Sequence[Request],
+        batch: Batch,
+        cache: RecurrentCacheManager,
+        vocab_size: int,
+    ) -> tuple[Judge, Batch]:
+        """The judge of these rows, and `batch` with what that needs to know of each."""
+        rules = [self.rules[request] for request in requests]
+        asked = [own.rivals for own in rules if own.rivals is not None]
+        judge = Judge(cache.backend, None, MAX_LOGPROBS * any(asked) if asked else None)
+        if all(own.is_plain for own in rules):
+            return judge, batch
+        lines: dict[Request, int] = {}
+        if penalised := [r for r, own in zip(requests, rules, strict=True) if own.penalises]:
+            if self.history is None or self.history.marks.shape[1] != vocab_size:
+                # The extra line is for the example that `warmup` captures with.
+                self.history = History(cache.config.max_requests + 1, vocab_size, cache.device)
+            self.history.update(penalised)
+            judge, lines = judge._replace(history=self.history), self.history.lines
+        # A row without penalties may read any line, since its settings ignore what is there.
+        draws = [(self._keys[r], len(r.prompt) + len(r.output), lines.get(r, 0)) for r in requests]
+        return judge, replace(
+            batch,
+            settings=staged(np.array([own.settings for own in rules]), cache.device),
+            draws=staged(np.array(draws, np.int64), cache.device),
         )
-    counts, _, path = accepted_path(grid.tokens, targets, tree, allowed)
-    if tree is None or batch.parents is None:
-        return torch.cat([counts[:, None], targets], 1)
-    is_tree = (tree.mask[..., 0] | ~grid.present).all(1) & (batch.parents[:, 0] == -1)
-    return torch.cat([counts.where(is_tree, 0)[:, None], targets, path], 1)
-
-
-def _weights(samplings: Samplings, logits: torch.Tensor) -> torch.Tensor:
-    if len(samplings) == 1:
-        return samplings[0].probabilities(logits)
-    return torch.stack([*map(Sampling.probabilities, samplings, logits)])

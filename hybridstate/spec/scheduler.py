@@ -1,16 +1,27 @@
 """The part of the worker that decides which requests are in the cache, and what runs next."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
 
 from hybridstate.config import MAX_LENGTH
 from hybridstate.errors import CapacityError
 from hybridstate.managers import HybridCacheManager, Offloaded, RecurrentCacheManager
-from hybridstate.spec.drafter import Drafter
+from hybridstate.spec.link import DrafterLink
 from hybridstate.spec.request import Request, Stats
 from hybridstate.spec.reuse import PrefixPolicy, chunk_size
 
 #: A request starts, or comes back, only if all could then grow by this many tokens.
 HEADROOM = 64
+
+
+@dataclass
+class _Samples:
+    """Requests with one prompt. One runs all of it but the last token, and the others fork that."""
+
+    waiting: set[Request]
+    source: Request | None = None
 
 
 class Scheduler:
@@ -19,7 +30,7 @@ class Scheduler:
     Shared pages count once for each request, since a drafter's cache may not share them.
     """
 
-    def __init__(self, cache: RecurrentCacheManager, width: int, drafter: Drafter | None) -> None:
+    def __init__(self, cache: RecurrentCacheManager, width: int, drafter: DrafterLink) -> None:
         self.cache, self.width, self._drafter = cache, width, drafter
         #: Every request that has not ended. Each is also waiting, running or preempted.
         self.live: dict[Request, None] = {}
@@ -28,6 +39,7 @@ class Scheduler:
         self.running: dict[Request, int] = {}
         #: Youngest first. Nothing new starts while any is here.
         self.preempted: dict[Request, Offloaded] = {}
+        self._samples: dict[Request, _Samples] = {}
         self.prefixes, config = PrefixPolicy(cache), cache.config
         self.most_running = min(config.max_requests, config.max_step_tokens // width)
         self._paged = isinstance(cache, HybridCacheManager)
@@ -39,7 +51,9 @@ class Scheduler:
             return False
         return self._pages(next(iter(self.waiting)), HEADROOM) <= self._spare_pages(HEADROOM)
 
-    def add(self, request: Request) -> None:
+    def add(self, requests: Sequence[Request]) -> None:
+        """Queue the samples of one prompt, or none of them."""
+        request = requests[0]
         config, pages = self.cache.config, self._pages(request, MAX_LENGTH)
         what = f"a prompt of {len(request.prompt):,} tokens and {request.max_new_tokens:,} new ones"
         if pages and self._reach(request) > config.max_length:
@@ -51,7 +65,10 @@ class Scheduler:
                 f"{what} may need {pages:,} pages and the cache has {config.num_pages:,}; "
                 "raise num_pages (or make_worker's max_tokens), or ask for fewer tokens"
             )
-        self.live[request] = self.waiting[request] = None
+        self.live.update(dict.fromkeys(requests))
+        self.waiting.update(dict.fromkeys(requests))
+        if len(requests) > 1 and len(request.prompt) > 1:
+            self._samples.update(dict.fromkeys(requests, _Samples(set(requests))))
 
     def remove(self, request: Request) -> None:
         """Forget a request, even one that an error caught on its way from one place to another."""
@@ -59,6 +76,8 @@ class Scheduler:
             self.cache.free(request)
         for place in (self.waiting, self.running, self.preempted, self.live):
             place.pop(request, None)
+        if samples := self._samples.pop(request, None):
+            samples.waiting.discard(request)
 
     def next_batch(self, stats: Stats) -> tuple[list[Request], dict[Request, int]]:
         """Every request that is decoding, and as many prompt tokens as fit beside them."""
@@ -72,8 +91,14 @@ class Scheduler:
         chunks = {}
         for request in self.running:
             if budget and not request.output:
-                chunks[request] = chunk_size(request, budget)
-                budget -= chunks[request]
+                size = chunk_size(request, budget)
+                if (samples := self._samples.get(request)) and samples.waiting:
+                    size = min(size, len(request.prompt) - 1 - request.num_cached)
+                if size:
+                    chunks[request], budget = size, budget - size
+        if not (decoding or chunks):
+            # No fork has room beside its source, so that goes on, and the next sample starts anew.
+            chunks[next(iter(self.running))] = 1
         return decoding, chunks
 
     def _has_place(self) -> bool:
@@ -91,8 +116,7 @@ class Scheduler:
             for request, offloaded in zip(leaving, self.cache.offload(leaving), strict=True):
                 del self.running[request]
                 self.preempted[request] = offloaded
-            if self._drafter is not None:
-                self._drafter.preempt(leaving)
+            self._drafter.preempt(leaving)
         return len(leaving)
 
     def _resume(self) -> None:
@@ -107,21 +131,32 @@ class Scheduler:
             for request in returning:
                 del self.preempted[request]
                 self.running[request] = 0
-            if self._drafter is not None:
-                self._drafter.resume(returning)
+            self._drafter.resume(returning)
 
     def _admit(self) -> int:
-        """Start the waiting requests that fit. Returns how many of their tokens were stored."""
+        """Start the waiting requests that fit. Returns how many of their tokens need not run."""
         config, spare, reused = self.cache.config, self._spare_pages(HEADROOM), 0
-        while self._has_place():
-            request = next(iter(self.waiting))
+        for request in list(islice(self.waiting, self.most_running - len(self.running))):
             spare -= self._pages(request, HEADROOM)
             if spare < 0:
                 break
-            self.prefixes.start(request)
+            samples, kept = self._samples.get(request), 0
+            source = samples.source if samples else None
+            if source is None or source.output or source not in self.running:
+                self.prefixes.start(source := request)
+                kept = int(self._paged and request.num_cached % config.page_size > 0)
+            elif source.num_cached == len(source.prompt) - 1:
+                self.cache.fork(source, request)
+                request.num_cached = source.num_cached
+                self._drafter.fork(source, request)
+            else:
+                continue  # It keeps its place and its pages while its source runs the prompt.
+            if samples:
+                samples.source = source
+                samples.waiting.remove(request)
             del self.waiting[request]
-            self.running[request] = int(self._paged and request.num_cached % config.page_size > 0)
-            spare -= self.running[request]
+            self.running[request] = kept
+            spare -= kept
             reused += request.num_cached
         return reused
 

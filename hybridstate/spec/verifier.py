@@ -1,7 +1,7 @@
 """The part of the worker that runs the target model on a step, and promotes what is accepted."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain
@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hybridstate.errors import StepError
+from hybridstate.errors import ConfigError, StepError
 from hybridstate.managers import Extend, RecurrentCacheManager, Step, Verify
 from hybridstate.pools.staging import upload
 from hybridstate.spec.accept import NOT_PROBABILITIES
-from hybridstate.spec.batch import ROOT, DecodeBatch, Drafted, Grid
+from hybridstate.spec.batch import ROOT, ChoiceBatch, DecodeBatch, Drafted, Grid
+from hybridstate.spec.choice.judge import Judge, Judged
+from hybridstate.spec.choice.logprobs import Logprobs
 from hybridstate.spec.model import Model
 from hybridstate.spec.request import Request
 from hybridstate.spec.reuse import chunk_row
 from hybridstate.spec.runner import StepBatch, StepRunner
-from hybridstate.spec.sampler import Sampler, Samplings, choose, is_greedy, judge
+from hybridstate.spec.sampler import Sampler
 from hybridstate.spec.sampling import NO_TOKEN
 from hybridstate.spec.watch import watch_of
 
@@ -37,12 +39,18 @@ class Outcome(NamedTuple):
     new_tokens: list[int]
     #: Why the request cannot go on.
     error: str | None
+    #: Whether the last of the new tokens is a stop, or completes one.
+    stopped: bool
+    #: The entries of `Request.logprobs` and `Request.top_logprobs` for the new tokens, if any.
+    logprobs: Sequence[tuple[float, dict[int, float]]] = ()
 
 
 class Verified(NamedTuple):
     outcomes: dict[Request, Outcome]
     #: The model's last hidden state at each of the step's tokens.
     hidden: torch.Tensor | None
+    #: The outputs of the inner layers that were asked for, as `[tokens, layers, hidden]`.
+    inner: torch.Tensor | None
     replayed: bool
 
 
@@ -52,16 +60,16 @@ class _Prompts(NamedTuple):
     tokens: torch.Tensor
     #: The place of each chunk's last token among the step's tokens.
     lasts: torch.Tensor
-    samplings: Samplings
-    uniform: torch.Tensor | None
+    judge: Judge
+    batch: ChoiceBatch
 
 
 class _Output(NamedTuple):
-    #: From `judge`, or only a token for each row if nothing was drafted.
-    verdicts: torch.Tensor | None
+    decoded: Judged | None
     #: The token after each chunk.
-    after_chunks: torch.Tensor | None
+    prompted: Judged | None
     hidden: torch.Tensor | None
+    inner: torch.Tensor | None
 
 
 class Verifier:
@@ -72,16 +80,18 @@ class Verifier:
         self.runner = StepRunner(cache, [self.watch], use_graphs=use_graphs)
         self._cache, self._sampler = cache, sampler
 
-    def capture(self, drafted: Drafted) -> None:
-        """Capture the graph that rows like these would replay."""
-        rows, sampling, noise = len(drafted.widths), self._sampler.sampling, None
-        if not is_greedy(sampling):
-            noise = drafted.batch.table.new_zeros(rows, drafted.width, 2, dtype=torch.float32)
-        function = partial(self._forward, (sampling,), None)
-        self.runner.capture(function, rows, drafted.width, _with_noise(drafted.batch, noise))
+    def capture(self, request: Request, drafted: Drafted, layers: tuple[int, ...]) -> None:
+        """Capture the graph that a step would replay if its rows were all like this request's."""
+        judge, batch = self._prepare([request], drafted)
+        function = partial(self._forward, layers, judge, None)
+        self.runner.capture(function, len(drafted.widths), drafted.width, batch)
 
     def verify(
-        self, decoding: Sequence[Request], drafted: Drafted | None, chunks: Mapping[Request, int]
+        self,
+        decoding: Sequence[Request],
+        drafted: Drafted | None,
+        chunks: Mapping[Request, int],
+        layers: tuple[int, ...],
     ) -> Verified:
         """Run the model, accept and promote. Reading the new tokens is the only wait."""
         widths, width = (drafted.widths, drafted.width) if drafted else ([], 1)
@@ -89,27 +99,19 @@ class Verifier:
         rows = [*map(kind, decoding, widths)]
         rows += [chunk_row(r, r, r.num_cached, size) for r, size in chunks.items()]
         firsts = list(accumulate([*widths, *chunks.values()], initial=0))
-        samplings, noise = self._sampler.prepare([*decoding, *chunks], width)
-        count, prompts = len(decoding), None
-        if chunks:
-            uniform, noise = (None, None) if noise is None else (noise[count:, 0, 0], noise[:count])
-            pieces = (r.prompt[r.num_cached : r.num_cached + size] for r, size in chunks.items())
-            tokens = upload([*chain(*pieces)], self._cache.device)
-            lasts = upload([end - 1 for end in firsts[count + 1 :]], self._cache.device)
-            prompts = _Prompts(tokens, lasts, samplings[-len(chunks) :], uniform)
-        batch = _with_noise(drafted.batch, noise) if drafted else StepBatch()
+        count = len(decoding)
+        judge, batch = self._prepare(decoding, drafted) if drafted else (None, StepBatch())
+        prompts = self._prompts(chunks, firsts[count + 1 :]) if chunks else None
 
-        function = partial(self._forward, samplings[:count], prompts)
-        is_eager = bool(chunks) or len(samplings) > 1
+        function = partial(self._forward, layers, judge, prompts)
         outcomes: dict[Request, Outcome] = {}
-        with self.runner.run(function, rows, None if is_eager else width, batch) as (step, output):
-            if drafted and output.verdicts is not None:
-                for row, verdict in enumerate(output.verdicts.tolist()[:count]):
-                    nodes, found, error = _read_verdict(drafted, row, verdict)
-                    found = self._sampler.states[decoding[row]].wanted(found)
-                    outcomes[decoding[row]] = _outcome(
-                        firsts[row], nodes[: len(found)], found, error
-                    )
+        with self.runner.run(function, rows, None if chunks else width, batch) as (step, output):
+            if drafted:
+                verdicts, logprobs = _to_host(output.decoded)
+                for row, request in enumerate(decoding):
+                    nodes, found, error = _read_verdict(drafted, row, verdicts[row])
+                    outcome = self._outcome(request, firsts[row], nodes, found, error)
+                    outcomes[request] = self._with_logprobs(request, outcome, logprobs, row)
             leaves = [outcome.nodes[-1] if outcome.nodes else -1 for outcome in outcomes.values()]
             if width > 1:
                 self._cache.promote(step, leaves=leaves)
@@ -117,19 +119,68 @@ class Verifier:
             with suppress(StepError):  # The cache has flagged the same bad tree that we report.
                 self._cache.check()
 
-        after = [] if output.after_chunks is None else output.after_chunks.tolist()
+        after, logprobs = _to_host(output.prompted)
         for row, (request, size) in enumerate(chunks.items()):
             found = [after[row]] if request.num_cached + size == len(request.prompt) else []
-            outcomes[request] = _outcome(firsts[count + row], range(size), found, None)
-        return Verified(outcomes, output.hidden, self.runner.use_graphs and not is_eager)
+            outcome = self._outcome(request, firsts[count + row], (0,), found, None)
+            outcome = self._with_logprobs(request, outcome, logprobs, row)
+            outcomes[request] = outcome._replace(nodes=range(size))
+        return Verified(
+            outcomes, output.hidden, output.inner, self.runner.use_graphs and not chunks
+        )
+
+    def _prepare(self, requests: Sequence[Request], drafted: Drafted) -> tuple[Judge, DecodeBatch]:
+        vocab_size = self.model.vocab_size
+        judge, batch = self._sampler.prepare(requests, drafted.batch, self._cache, vocab_size)
+        if batch.settings is None and batch.probs is not None:
+            batch = replace(batch, probs=None)  # Greedy rows ignore them.
+        return judge, batch
+
+    def _prompts(self, chunks: Mapping[Request, int], ends: list[int]) -> _Prompts:
+        cache, vocab_size = self._cache, self.model.vocab_size
+        pieces = (r.prompt[r.num_cached : r.num_cached + size] for r, size in chunks.items())
+        tokens = upload([*chain(*pieces)], cache.device)
+        lasts = upload([end - 1 for end in ends], cache.device)
+        judge, batch = self._sampler.prepare(list(chunks), ChoiceBatch(), cache, vocab_size)
+        return _Prompts(tokens, lasts, judge, batch.to(cache.device))
+
+    def _outcome(
+        self,
+        request: Request,
+        first: int,
+        nodes: Sequence[int],
+        found: list[int],
+        error: str | None,
+    ) -> Outcome:
+        """What is kept of `found`, which has the token after each of these accepted nodes."""
+        found = found[: request.remaining]
+        tokens = found[:-1] if found and found[-1] == NO_TOKEN else found
+        if stop := self._sampler.rules[request].stops.find(request.output, tokens):
+            return Outcome(first, nodes[:stop], tokens[:stop], error, True)
+        error = error if tokens is found else NOT_FINITE
+        return Outcome(first, nodes[: len(found)], tokens, error, False)
+
+    def _with_logprobs(
+        self, request: Request, outcome: Outcome, logprobs: Logprobs | None, row: int
+    ) -> Outcome:
+        if logprobs is None or (rivals := self._sampler.rules[request].rivals) is None:
+            return outcome
+        nodes = outcome.nodes[: len(outcome.new_tokens)]
+        return outcome._replace(logprobs=logprobs.read(row, nodes, rivals))
 
     def _forward(
-        self, samplings: Samplings, prompts: _Prompts | None, step: Step, batch: StepBatch
+        self,
+        layers: tuple[int, ...],
+        judge: Judge | None,
+        prompts: _Prompts | None,
+        step: Step,
+        batch: StepBatch,
     ) -> _Output:
         """All of a step that happens on the device."""
         tokens, keep, grid = [], [], None
         if isinstance(batch, DecodeBatch):
-            table = batch.table.to(self._cache.device, non_blocking=True)
+            batch = batch.to(self._cache.device)
+            table = batch.table
             if batch.guesses is None and table.shape[1] == ROOT + 1:
                 tokens.append(table[:, ROOT])
                 keep.append(torch.arange(len(table), device=table.device))
@@ -140,28 +191,39 @@ class Verifier:
         if prompts:
             tokens.append(prompts.tokens)
             keep.append(prompts.lasts)
-        logits, hidden = self.model(self._cache, step, _joined(tokens), _joined(keep))
+        with _tap(self.model, layers) as outputs:
+            logits, hidden = self.model(self._cache, step, _joined(tokens), _joined(keep))
         wanted = (sum(map(len, keep)), self.model.vocab_size)
         if logits.shape != wanted:
             raise StepError(f"the model's logits are {list(logits.shape)}, not {list(wanted)}")
 
-        verdicts = after_chunks = None
-        if isinstance(batch, DecodeBatch):
+        decoded = prompted = None
+        if judge is not None and isinstance(batch, DecodeBatch):
             own = logits[: len(keep[0])]
             if grid is not None:
-                verdicts = judge(samplings, batch, grid, own.unflatten(0, grid.tokens.shape))
+                decoded = judge.accept(batch, grid, own.unflatten(0, grid.tokens.shape))
             else:
-                uniform = None if batch.noise is None else batch.noise[:, 0, 1]
-                verdicts = choose(samplings, own, uniform)
+                decoded = judge.choose(batch, own)
         if prompts:
-            after_chunks = choose(prompts.samplings, logits[-len(prompts.lasts) :], prompts.uniform)
-        return _Output(verdicts, after_chunks, hidden)
+            prompted = prompts.judge.choose(prompts.batch, logits[-len(prompts.lasts) :])
+        return _Output(decoded, prompted, hidden, torch.stack(outputs, 1) if layers else None)
 
 
-def _with_noise(batch: DecodeBatch, noise: torch.Tensor | None) -> DecodeBatch:
-    if noise is not None:
-        return replace(batch, noise=noise)
-    return batch if batch.probs is None else replace(batch, probs=None)  # Greedy rows ignore them.
+def _tap(model: Any, layers: tuple[int, ...]) -> AbstractContextManager[list[torch.Tensor]]:
+    if layers and not hasattr(model, "tap"):
+        raise ConfigError(
+            f"the drafter has hidden_layers, and a {type(model).__name__} has no method tap to "
+            "give their outputs; add one, or for a transformers model, call make_worker"
+        )
+    return model.tap(layers) if layers else nullcontext([])
+
+
+def _to_host(judged: Judged | None) -> tuple[list[Any], Logprobs | None]:
+    """The verdicts come last, so that waiting for them waits for both copies."""
+    if judged is None:
+        return [], None
+    logprobs = None if judged.logprobs is None else judged.logprobs.to_host()
+    return judged.verdicts.tolist(), logprobs
 
 
 def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
@@ -182,12 +244,6 @@ def _read_verdict(
         return range(count), verdict[1 : 1 + count], None
     path = verdict[1 + drafted.width :][:count]
     return path, [verdict[1 + node] for node in path], None
-
-
-def _outcome(first: int, nodes: Sequence[int], tokens: list[int], error: str | None) -> Outcome:
-    if tokens and tokens[-1] == NO_TOKEN:
-        return Outcome(first, nodes, tokens[:-1], NOT_FINITE)
-    return Outcome(first, nodes, tokens, error)
 
 
 def _error_of_draft(drafted: Drafted, row: int) -> str:

@@ -1,22 +1,26 @@
 """The loop that owns the order of a step: schedule, draft, verify, then tell the drafter."""
 
+import gc
+import time
+import warnings
+import weakref
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from weakref import WeakValueDictionary
+from typing import Any
 
 import torch
 
 from hybridstate.config import MAX_LENGTH
 from hybridstate.errors import ConfigError, StepError, whole_number
-from hybridstate.managers import RecurrentCacheManager
+from hybridstate.managers import HybridCacheManager, RecurrentCacheManager
 from hybridstate.pools.prefixes import check_namespace
-from hybridstate.pools.staging import upload
 from hybridstate.spec.ambient import autocast_for
 from hybridstate.spec.batch import NO_GUESS, Drafted, DraftReader
-from hybridstate.spec.drafter import Committed, Drafter, drafter_width
+from hybridstate.spec.drafter import Drafter, drafter_width
 from hybridstate.spec.guard import CallGuard, HeldInterrupt
+from hybridstate.spec.link import DrafterLink
 from hybridstate.spec.model import Model
 from hybridstate.spec.outbox import Outbox, Update
 from hybridstate.spec.request import FinishReason, Request, Stats
@@ -26,16 +30,19 @@ from hybridstate.spec.sampling import Sampling
 from hybridstate.spec.scheduler import Scheduler
 from hybridstate.spec.tensors import token_ids
 from hybridstate.spec.verifier import Verified, Verifier
+from hybridstate.spec.width import WidthTuner
 
-#: The worker that each drafter was last attached to, by the drafter's id.
-_attached: "WeakValueDictionary[int, SpecWorker]" = WeakValueDictionary()
+#: The most samples of one prompt in one call.
+MAX_SAMPLES = 2**16
 
 
 class SpecWorker:
     """Generates for a changing batch of requests, with prompts and decoding in the same steps.
 
-    Without `sampling` it is greedy, and without a `drafter` it decodes plainly. On a GPU, steps
-    with no prompt replay CUDA graphs unless `graphs` is False.
+    `stop_tokens` and `sampling` serve the requests that bring none of their own. Without `sampling`
+    those are greedy, and without a `drafter` it decodes plainly. With `adapt_width`, it drafts only
+    as much as makes steps faster. On a GPU, steps with no prompt replay CUDA graphs unless `graphs`
+    is False.
 
     A bad draft, or logits that are not finite, end that request alone, and the step then raises.
     Any other error in a step, Ctrl-C included, ends every request. The worker can go on either way.
@@ -51,6 +58,7 @@ class SpecWorker:
         sampling: Sampling | None = None,
         seed: int | None = None,
         graphs: bool = True,
+        adapt_width: bool = False,
     ) -> None:
         if hasattr(model, "generation_config") and not hasattr(model, "cache_config"):
             raise ConfigError("wrap a transformers model in CachedModel, or call make_worker")
@@ -65,35 +73,87 @@ class SpecWorker:
                 f"the drafter's width is {width} and the cache's max_width is "
                 f"{cache.config.max_width}; raise max_width or draft less"
             )
-        self.model, self.cache, self.drafter = model, cache, drafter
-        self.stats = Stats()
-        self._sampler = Sampler(sampling, stop_tokens, seed, cache.device)
-        self._verifier = Verifier(model, cache, self._sampler, use_graphs=graphs)
-        self._scheduler = Scheduler(cache, width, drafter)
+        self.model, self.stats = model, Stats()
+        self._sampler = Sampler(sampling, stop_tokens, seed)
+        self._link, self._width = DrafterLink(drafter), width
+        self._tuner = WidthTuner(width) if adapt_width and width > 1 else None
         self._guard, self._outbox = CallGuard(), Outbox()
         self._submitted = 0
-        #: The revision of the model that the stored prefixes were computed with.
-        self._revision = self._verifier.watch.revision
         #: Stands for the `stream()` that ran the latest step, if one did.
         self._latest_stream: object = None
-        self._attach_drafter()
+        #: While the worker sleeps: a function that makes its cache again, and `graphs`.
+        self._asleep: tuple[partial[RecurrentCacheManager], bool] | None = None
+        self._build_on(cache, graphs)
+        self._link.attach(self)
+
+    @property
+    def cache(self) -> RecurrentCacheManager:
+        self._require_awake()
+        return self._scheduler.cache
+
+    @property
+    def drafter(self) -> Drafter | None:
+        return self._link.drafter
+
+    @drafter.setter
+    def drafter(self, drafter: Drafter | None) -> None:
+        self._link.drafter = drafter
 
     @property
     def idle(self) -> bool:
         """Whether `step` has nothing left to run or to return."""
-        return not (self._scheduler.live or self._outbox.unread)
+        return not (self._live or self._outbox.unread)
 
     @property
     def graphs(self) -> bool:
         """Whether CUDA graphs are in use. It turns False if the model cannot be captured."""
-        return self._verifier.runner.use_graphs
+        return self._asleep[1] if self._asleep else self._verifier.runner.use_graphs
 
     def submit(
-        self, prompt: Sequence[int], max_new_tokens: int, *, namespace: Hashable = None
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        *,
+        namespace: Hashable = None,
+        sampling: Sampling | None = None,
+        seed: int | None = None,
+        stop_tokens: Sequence[int] | None = None,
+        stop_strings: str | Sequence[str] | None = None,
+        tokenizer: Any = None,
+        logprobs: int | None = None,
     ) -> Request:
         """Queue a request. Its `output` grows as the worker steps.
 
+        `sampling` and `stop_tokens` replace the worker's, and `seed` decides the tokens that are
+        drawn. `stop_strings` are looked for in the output as `tokenizer` decodes it. With
+        `logprobs=k`, the request records each token's log-probability and the k likeliest.
+
         If the cache has checkpoints, it reuses what earlier requests of its `namespace` computed.
+        """
+        options: dict[str, Any] = {
+            "stop_tokens": stop_tokens,
+            "stop_strings": stop_strings,
+            "tokenizer": tokenizer,
+            "sampling": sampling,
+            "logprobs": logprobs,
+        }
+        return self.submit_samples(
+            prompt, max_new_tokens, 1, namespace=namespace, seed=seed, **options
+        )[0]
+
+    def submit_samples(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        n: int,
+        *,
+        namespace: Hashable = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> list[Request]:
+        """Queue `n` requests that run their prompt once. The options are those of `submit`.
+
+        The first has `seed`, and the others have seeds that follow from it.
         """
         check_namespace(namespace)
         tokens = token_ids("a prompt", prompt, self.model.vocab_size)
@@ -102,21 +162,31 @@ class SpecWorker:
         if hasattr(self.model, "check_prompt"):
             self.model.check_prompt(tokens)
         limit = whole_number("max_new_tokens", max_new_tokens, 0, MAX_LENGTH, StepError)
+        count = whole_number("n", n, 1, MAX_SAMPLES, StepError)
+        rules = self._sampler.make_rules(**options)
         with self._guard.call("submit", within_step=True):
-            request = Request(self._submitted, tokens, limit, namespace=namespace)
+            self._require_awake()
+            seeds = self._sampler.seeds(rules, seed, self._submitted, count)
+            new = partial(Request, namespace=namespace, sampling=rules.sampling)
+            requests = [
+                new(number, tokens, limit, seed=own)
+                for number, own in enumerate(seeds, self._submitted)
+            ]
             if limit:
-                self._scheduler.add(request)
-                self._sampler.add(request)
-            else:
-                request.finish_reason = "length"
-            self._submitted += 1
-        return request
+                self._scheduler.add(requests)
+            for request in requests:
+                if limit:
+                    self._sampler.add(request, rules)
+                else:
+                    request.finish_reason = "length"
+            self._submitted += count
+        return requests
 
     def cancel(self, request: Request | None = None) -> None:
         """End one request, or all, and free what they hold. A finished one stays as it is."""
         with self._guard.call("cancel"):
             if request is None:
-                self._cancel([*self._scheduler.live, *self._outbox.unread])
+                self._cancel([*self._live, *self._outbox.unread])
             else:
                 self._require_own(request)
                 self._cancel([request])
@@ -164,27 +234,97 @@ class SpecWorker:
             self._guard.when_free(partial(self._cancel, [r for r in own if r.number >= first_new]))
             raise
 
-    def warmup(self) -> None:
-        """Warm the cache up and capture every CUDA graph now, so that no step has to capture."""
+    def warmup(self, *, sampling: Sampling | None = None, logprobs: int | None = None) -> None:
+        """Warm the cache up and capture CUDA graphs now, so that no step has to capture.
+
+        The graphs serve requests like one with these options, whatever the numbers in them.
+        """
+        rules, example = self._sampler.make_rules(sampling, logprobs), Request(-1, [0], 2, [0])
         with self._guard.call("warmup") as interrupt, torch.no_grad(), autocast_for(self.cache):
-            self._attach_drafter()
+            self._link.attach(self)
             self._follow_model()
             self.cache.warmup()
-            most, width = self._scheduler.most_running, self._scheduler.width
-            # The largest graph comes first, so that the others can reuse its memory.
-            for rows in sorted({bucket(rows + 1, most) for rows in range(most)}, reverse=True):
-                requests = [Request(-1, [0], 2, [0])] * rows
-                draft = self.drafter.warmup(rows) if self.drafter is not None else None
-                for form in [draft] if draft else [[[0] * (width - 1)] * rows, [NO_GUESS] * rows]:
-                    self._verifier.capture(self._read(requests, form))
-                interrupt.deliver()
+            most = self._scheduler.most_running
+            self._sampler.add(example, rules)
+            try:
+                # The largest graph comes first, so that the others can reuse its memory.
+                for rows in sorted({bucket(rows + 1, most) for rows in range(most)}, reverse=True):
+                    self._capture(example, rows)
+                    interrupt.deliver()
+            finally:
+                self._sampler.remove(example)
+
+    def sleep(self) -> None:
+        """Give back the memory of the cache, the graphs and the drafter's own, until `wake`.
+
+        Stored prefixes are lost. The model's weights are left as they are.
+        """
+        with self._guard.call("sleep"):
+            if self._asleep:
+                return
+            if self._live:
+                raise StepError("the worker has unfinished requests; run or cancel them first")
+            cache = self.cache
+            if type(cache) not in (RecurrentCacheManager, HybridCacheManager):
+                raise ConfigError(
+                    f"wake could not make another {type(cache).__name__}; to free its memory, "
+                    "drop this worker and its cache"
+                )
+            self._link.detach(self)
+            remake = partial(type(cache), cache.config, cache.device, backend=cache.backend)
+            self._asleep, self._sampler.history = (remake, self.graphs), None
+            buffers = weakref.ref(cache.buffers)
+            del cache, self._scheduler, self._verifier
+            gc.collect()
+            torch.cuda.empty_cache()
+        if buffers() is not None:
+            warnings.warn(
+                "the worker's cache is still held elsewhere, and so is its memory; drop your "
+                "own references to it, since wake makes a new one",
+                stacklevel=2,
+            )
+
+    def wake(self) -> None:
+        """Take the memory again, as a new and empty cache. If there is no room, it sleeps on."""
+        with self._guard.call("wake"):
+            if asleep := self._asleep:
+                remake, graphs = asleep
+                self._build_on(remake(), graphs)
+                try:
+                    self._asleep = None
+                    self._link.attach(self)
+                except BaseException:
+                    self._asleep = asleep
+                    del self._scheduler, self._verifier
+                    raise
+
+    def _build_on(self, cache: RecurrentCacheManager, graphs: bool) -> None:
+        """Make the parts that hold the cache."""
+        self._verifier = Verifier(self.model, cache, self._sampler, use_graphs=graphs)
+        self._scheduler = Scheduler(cache, self._width, self._link)
+        self._live = self._scheduler.live
+        #: The revision of the model that the stored prefixes were computed with.
+        self._revision = self._verifier.watch.revision
+
+    def _require_awake(self) -> None:
+        if self._asleep:
+            raise StepError("the worker is asleep and has no cache; call wake first")
+
+    def _capture(self, example: Request, rows: int) -> None:
+        draft = self.drafter.warmup(rows) if self.drafter is not None else None
+        forms: list[object] = [draft] if draft else [[[0] * (self._width - 1)] * rows]
+        forms += [] if draft else [[NO_GUESS] * rows]
+        for width in reversed(self._tuner.widths if self._tuner else [self._width]):
+            for form in forms:
+                drafted = self._read([example] * rows, form, width)
+                self._verifier.capture(example, drafted, self._link.hidden_layers)
 
     def _stream_all(self, stats: Stats | None) -> Iterator[Update]:
         identity, submitted = object(), 0
 
         def cancel_own() -> None:
             if self._latest_stream is identity:
-                known = [*self._scheduler.live, *self._outbox.unread]
+                known = [*self._live, *self._outbox.unread]
                 queues = self._outbox.queues
                 self._cancel([r for r in known if r.number < submitted and r not in queues])
 
@@ -219,19 +359,19 @@ class SpecWorker:
 
     def _step(self, interrupt: HeldInterrupt, stats: Stats) -> None:
         self._latest_stream = None
-        if not self._scheduler.live:
+        if not self._live:
             return
-        self._attach_drafter()
+        self._link.attach(self)
         try:
             with torch.no_grad(), autocast_for(self.cache):
                 failed = self._advance(stats)
             interrupt.deliver()
         except BaseException as error:
-            for request in self._scheduler.live:
+            for request in self._live:
                 request.error = f"a step raised {error!r}"
             self._outbox.take()
             try:
-                self._finish(dict.fromkeys(self._scheduler.live, "error"))
+                self._finish(dict.fromkeys(self._live, "error"))
             finally:
                 with suppress(StepError):  # Faults left on the device would fail a later request.
                     self.cache.check()
@@ -241,37 +381,29 @@ class SpecWorker:
 
     def _advance(self, stats: Stats) -> list[Request]:
         """Run one step. Returns the requests that failed, unless a stream will report them."""
+        start = time.perf_counter()
         self._follow_model()
         decoding, chunks = self._scheduler.next_batch(stats)
+        size = bucket(len(decoding), self._scheduler.most_running)
+        width = self._tuner.choose(size) if self._tuner and decoding else None
         drafted = None
         if decoding:
-            draft: object = [NO_GUESS] * len(decoding)
-            if self.drafter is not None:
-                draft = self.drafter.draft(tuple(decoding))
-            drafted = self._read(decoding, draft)
+            drafted = self._read(decoding, self._link.draft(decoding, width), width or self._width)
             stats.drafted += sum(drafted.widths) - len(decoding)
-        verified = self._verifier.verify(decoding, drafted, chunks)
+        verified = self._verifier.verify(decoding, drafted, chunks, self._link.hidden_layers)
         stats.steps += 1
         stats.graph_steps += verified.replayed
         stats.decode_rows += len(decoding)
         stats.prompt_tokens += sum(chunks.values())
 
-        ended: dict[Request, FinishReason] = {}
-        for request, (_, nodes, tokens, error) in verified.outcomes.items():
-            request.num_cached += len(nodes)
-            if tokens:
-                stats.new_tokens += len(tokens)
-                stats.accepted += len(tokens) - 1
-                self._outbox.post(request, tokens)
-                if reason := self._sampler.states[request].take(tokens):
-                    ended[request] = reason
-            if error is not None:
-                request.error, ended[request] = error, "error"
-        if self.drafter is not None:
-            if sound := [request for request in decoding if request.error is None]:
-                self.drafter.after_accept(self._committed(sound, verified))
-            if sound := [request for request in chunks if request.error is None]:
-                self.drafter.after_prompt(self._committed(sound, verified))
+        ended = self._take_tokens(verified, stats)
+        sound = [request for request in decoding if request.error is None]
+        self._link.after_accept(sound, verified, hold=width == 1)
+        self._link.hand_over(request for request in ended if request.error is None)
+        self._link.after_prompt([request for request in chunks if request.error is None], verified)
+        if self._tuner and width:
+            nodes = (node for request in decoding for node in verified.outcomes[request].nodes)
+            self._tuner.learn(size, width, nodes, None if chunks else time.perf_counter() - start)
 
         for request in {**chunks, **ended}:
             if request.output and request.error is None:
@@ -280,22 +412,28 @@ class SpecWorker:
         self._finish(ended)
         return failed
 
-    def _read(self, requests: Sequence[Request], draft: object) -> Drafted:
-        reader = DraftReader(self._scheduler.width, self.model.vocab_size, self.cache.device)
+    def _read(self, requests: Sequence[Request], draft: object, width: int) -> Drafted:
+        reader = DraftReader(self._width, width, self.model.vocab_size, self.cache.device)
         return reader.read(requests, draft)
 
-    def _committed(self, requests: Sequence[Request], verified: Verified) -> Committed:
-        outcomes, hidden = [verified.outcomes[request] for request in requests], verified.hidden
-        tokens = [
-            request.tokens(request.num_cached - len(outcome.nodes), request.num_cached)
-            for request, outcome in zip(requests, outcomes, strict=True)
-        ]
-        if self.drafter is None or not self.drafter.needs_hidden:
-            return Committed(requests, tokens, None)
-        if hidden is None:
-            raise StepError("the drafter needs hidden states, and the model returned none")
-        places = [outcome.first + node for outcome in outcomes for node in outcome.nodes]
-        return Committed(requests, tokens, hidden[upload(places, hidden.device)])
+    def _take_tokens(self, verified: Verified, stats: Stats) -> dict[Request, FinishReason]:
+        """Add a step's tokens to their requests. Returns the requests that end, and why."""
+        ended: dict[Request, FinishReason] = {}
+        for request, (_, nodes, tokens, error, stopped, logprobs) in verified.outcomes.items():
+            request.num_cached += len(nodes)
+            if tokens:
+                stats.new_tokens += len(tokens)
+                stats.accepted += len(tokens) - 1
+                request.output += tokens
+                self._outbox.post(request, tokens)
+            for own, likeliest in logprobs:
+                request.logprobs.append(own)
+                request.top_logprobs.append(likeliest)
+            if error is not None:
+                request.error, ended[request] = error, "error"
+            elif stopped or not request.remaining:
+                ended[request] = "stop" if stopped else "length"
+        return ended
 
     def _follow_model(self) -> None:
         """Make sure that no graph and no stored prefix outlives the model that it came from."""
@@ -310,20 +448,14 @@ class SpecWorker:
             self.cache.clear_prefixes()
             self._revision = watch.revision
 
-    def _attach_drafter(self) -> None:
-        """Attach the drafter, also when another worker has used it since."""
-        if self.drafter is not None and _attached.get(id(self.drafter)) is not self:
-            self.drafter.attach(self)
-            _attached[id(self.drafter)] = self
-
     def _require_own(self, request: Request) -> None:
         is_request = isinstance(request, Request)
-        if not (is_request and (request.finish_reason or request in self._scheduler.live)):
+        if not (is_request and (request.finish_reason or request in self._live)):
             raise StepError(f"{request!r} is not this worker's; pass what submit returned")
 
     def _require_all_read(self, requests: Collection[Request]) -> None:
         """Raise unless each unfinished request belongs either to a stream or to `requests`."""
-        queues, live = self._outbox.queues, self._scheduler.live
+        queues, live = self._outbox.queues, self._live
         for request in filter(queues.__contains__, requests):
             raise StepError(f"{request!r} already belongs to a stream; read it from there")
         if len(queues) + sum(request in live for request in requests) < len(live):
@@ -335,16 +467,15 @@ class SpecWorker:
     def _cancel(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self._outbox.unread.pop(request, None)
-        self._finish({r: "cancelled" for r in requests if r in self._scheduler.live})
+        self._finish({r: "cancelled" for r in requests if r in self._live})
 
     def _finish(self, reasons: dict[Request, FinishReason]) -> None:
         with ExitStack() as releases:  # One hook that raises must not stop the rest.
             for request, reason in reasons.items():
                 request.finish_reason = reason
-                self._sampler.states.pop(request, None)
+                self._sampler.remove(request)
                 self._outbox.close(request)
-                if self.drafter is not None:
-                    releases.callback(self.drafter.release, request)
+                releases.callback(self._link.release, request)
                 self._scheduler.remove(request)
 
 

@@ -1,8 +1,10 @@
 """`hybridstate generate`: text in, text out."""
 
 import argparse
+import json
 import sys
 import time
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -12,21 +14,29 @@ from hybridstate.errors import CapacityError, ConfigError
 from hybridstate.integrations.transformers import CachedModel, load_mtp, stream
 from hybridstate.integrations.transformers.prompts import as_list
 from hybridstate.kernels.buffers import resolve_device
-from hybridstate.spec import Drafter, DraftModelDrafter, MTPDrafter, Sampling, Stats, SuffixDrafter
+from hybridstate.spec import (
+    Drafter,
+    DraftModelDrafter,
+    MTPDrafter,
+    Request,
+    Sampling,
+    Stats,
+    SuffixDrafter,
+)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sampling = Sampling(arguments.temperature, top_k=arguments.top_k, top_p=arguments.top_p)
-    if not sampling.temperature and (sampling.top_k or sampling.top_p < 1):
-        raise ConfigError("--top-k and --top-p apply to sampling; add --temperature")
+    if not arguments.model_sampling:
+        _sampling(arguments, Sampling(0))  # A mistake should not wait for the model to load.
     device = resolve_device(arguments.device)
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     model = _load_model(arguments.model, arguments.dtype, device)
     tokenizer = _load(AutoTokenizer, arguments.model)
-    prompts = [_encode(tokenizer, text, arguments.chat) for text in arguments.prompt]
+    prompts = [_encode(tokenizer, text, arguments) for text in arguments.prompt]
     # A checkpoint's config may not name the token that ends a turn, while its tokenizer does.
     ends = as_list(model.generation_config.eos_token_id) + as_list(tokenizer.eos_token_id)
+    base = Sampling.from_model(model) if arguments.model_sampling else Sampling(0)
     stats = Stats()
     updates = stream(
         model,
@@ -34,27 +44,67 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.max_new_tokens,
         _drafter(arguments, model),
         stats=stats,
-        stop_tokens=ends,
-        sampling=sampling,
+        n=arguments.samples,
+        sampling=_sampling(arguments, base),
         seed=arguments.seed,
+        stop_tokens=ends + arguments.stop_token,
+        stop_strings=arguments.stop,
+        tokenizer=tokenizer,
+        logprobs=arguments.logprobs,
+        return_requests=True,
+        adapt_width=arguments.adapt_width,
         rollback=arguments.rollback,
     )
 
-    outputs: list[list[int]] = [[] for _ in prompts]
+    as_json = arguments.json or arguments.logprobs is not None
+    requests: dict[int, Request] = {}
     shown, start = 0, time.perf_counter()
-    for index, tokens in updates:
-        outputs[index] += tokens
-        if index == 0:  # The first answer is shown as it comes, less any half-made character.
-            text = tokenizer.decode(outputs[0], skip_special_tokens=True).rstrip("\ufffd")
+    for index, _, request in updates:
+        requests[index] = request
+        if index == 0 and not as_json:
+            # The first answer is shown as it comes, less any half-made character or stop string.
+            text = _text(tokenizer, request, arguments.stop).rstrip("\ufffd")
+            text = text[: max(len(text) + 1 - max(map(len, arguments.stop), default=1), 0)]
             print(text[shown:], end="", flush=True)
             shown = max(shown, len(text))
     seconds = time.perf_counter() - start
-    print("\n\n".join(tokenizer.batch_decode(outputs, skip_special_tokens=True))[shown:])
+    texts = {index: _text(tokenizer, requests[index], arguments.stop) for index in sorted(requests)}
+    if as_json:
+        for index, text in texts.items():
+            print(_as_json(index // arguments.samples, text, requests[index]))
+    else:
+        print("\n\n".join(texts.values())[shown:])
     print(
         f"{stats.new_tokens:,} tokens in {seconds:.1f} s with warm-up, {stats.steps:,} steps, "
         f"acceptance length {stats.acceptance_length:.2f}",
         file=sys.stderr,
     )
+
+
+def _sampling(arguments: argparse.Namespace, base: Sampling) -> Sampling:
+    """`base`, with the settings that have a flag."""
+    flags = {field.name: getattr(arguments, field.name) for field in fields(Sampling)}
+    sampling = replace(base, **{name: own for name, own in flags.items() if own is not None})
+    filters = arguments.top_k or arguments.min_p or arguments.top_p not in (None, 1)
+    if not sampling.temperature and (filters or arguments.samples > 1):
+        raise ConfigError(
+            "--top-k, --top-p, --min-p and --samples apply to sampling; add --temperature"
+        )
+    return sampling
+
+
+def _text(tokenizer: Any, request: Request, stops: list[str]) -> str:
+    """The output, up to the first stop string."""
+    text = tokenizer.decode(request.output, skip_special_tokens=True)
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+
+
+def _as_json(prompt: int, text: str, request: Request) -> str:
+    line = {"prompt": prompt, "text": text, "tokens": request.output}
+    line |= {"finish_reason": request.finish_reason, "seed": request.seed}
+    if request.logprobs:
+        line |= {"logprobs": request.logprobs, "top_logprobs": request.top_logprobs}
+    return json.dumps(line)
 
 
 def _drafter(arguments: argparse.Namespace, model: Any) -> Drafter | None:
@@ -66,13 +116,24 @@ def _drafter(arguments: argparse.Namespace, model: Any) -> Drafter | None:
     return None if arguments.draft == "none" else SuffixDrafter(width=(arguments.depth or 7) + 1)
 
 
-def _encode(tokenizer: Any, text: str, chat: bool) -> list[int]:
-    if not chat:
+def _encode(tokenizer: Any, text: str, arguments: argparse.Namespace) -> list[int]:
+    system, thinking = arguments.system, arguments.thinking
+    if not arguments.chat and system is None and thinking is None:
         return tokenizer(text).input_ids
     if tokenizer.chat_template is None:
-        raise ConfigError("the tokenizer has no chat template; leave out --chat")
-    turns = [{"role": "user", "content": text}]
-    return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+        raise ConfigError(
+            "the tokenizer has no chat template; leave out --chat, --system and --thinking"
+        )
+    if thinking is not None and "enable_thinking" not in str(tokenizer.chat_template):
+        raise ConfigError(
+            "the chat template has no enable_thinking switch; leave out --thinking or --no-thinking"
+        )
+    turns = [] if system is None else [{"role": "system", "content": system}]
+    turns.append({"role": "user", "content": text})
+    switch = {} if thinking is None else {"enable_thinking": thinking}
+    return tokenizer.apply_chat_template(
+        turns, add_generation_prompt=True, return_dict=False, **switch
+    )
 
 
 def _load_model(name: str, dtype: torch.dtype | None, device: torch.device) -> Any:

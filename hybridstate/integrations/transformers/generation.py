@@ -1,6 +1,7 @@
 """`generate` and its relatives."""
 
 import warnings
+from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -8,28 +9,34 @@ from typing import Any
 
 from hybridstate.config import MAX_LENGTH, MAX_REQUESTS, CacheConfig, check_options
 from hybridstate.errors import ConfigError, StepError, whole_number
-from hybridstate.integrations.transformers.model import CachedModel, require_same_layers, unwrap
-from hybridstate.integrations.transformers.prompts import as_list, batch_of, read_prompts
+from hybridstate.integrations.transformers.model import require_same_layers, unwrap
+from hybridstate.integrations.transformers.prompts import as_list, read_prompts
+from hybridstate.integrations.transformers.request_options import REQUEST_OPTIONS, for_each_prompt
+from hybridstate.integrations.transformers.taps import TappedModel
 from hybridstate.managers import HybridCacheManager
 from hybridstate.spec import Drafter, Request, Sampling, SpecWorker, Stats
 from hybridstate.spec.drafter import drafter_width
 from hybridstate.spec.scheduler import reach
+from hybridstate.spec.worker import MAX_SAMPLES
 
 DEFAULT_NEW_TOKENS = 128
-_WORKER_OPTIONS = {"max_tokens", "stop_tokens", "sampling", "seed", "graphs"}
-_USE_SAMPLING = "pass sampling=Sampling(temperature, top_k=, top_p=), from hybridstate.spec"
+_WORKER_OPTIONS = {"max_tokens", "graphs", "adapt_width"}
+_USE_SAMPLING = "pass sampling=Sampling(temperature, top_k=, top_p=, ...), from hybridstate.spec"
 #: Options that transformers and vLLM have, and what does their job here.
 _COUNTERPARTS = {
-    **dict.fromkeys(["do_sample", "temperature", "top_k", "top_p"], _USE_SAMPLING),
-    **dict.fromkeys(["sampling_params", "generation_config"], _USE_SAMPLING),
-    **dict.fromkeys(["eos_token_id", "stop_token_ids", "stop"], "pass token ids as stop_tokens"),
+    **dict.fromkeys(["do_sample", "sampling_params", *vars(Sampling())], _USE_SAMPLING),
+    "generation_config": "pass sampling=Sampling.from_model(generation_config)",
+    **dict.fromkeys(["eos_token_id", "stop_token_ids"], "pass token ids as stop_tokens"),
+    "stop": "pass stop_tokens, or stop_strings and a tokenizer",
+    **dict.fromkeys(["output_scores", "output_logits"], "pass logprobs and return_requests=True"),
+    "return_dict_in_generate": "pass return_requests=True",
     **dict.fromkeys(["pixel_values", "pixel_values_videos"], "only text can run here"),
-    **dict.fromkeys(["repetition_penalty", "num_beams"], "there are no penalties and no beams"),
+    "num_beams": "there are no beams",
     "pad_token_id": "outputs are not padded, and attention_mask marks a prompt's padding",
     "input_ids": "pass the tokenizer's whole output as prompts, without **",
     "assistant_model": "pass drafter=DraftModelDrafter(CachedModel(assistant))",
     "prompt_lookup_num_tokens": "pass drafter=SuffixDrafter()",
-    "num_return_sequences": "repeat the prompt",
+    "num_return_sequences": "pass n",
     "streamer": "call stream",
 }
 
@@ -39,6 +46,7 @@ def make_worker(
     drafter: Drafter | None = None,
     *,
     max_tokens: int = 4096,
+    adapt_width: bool = False,
     stop_tokens: Sequence[int] | None = None,
     sampling: Sampling | None = None,
     seed: int | None = None,
@@ -51,7 +59,7 @@ def make_worker(
     `CacheConfig`, with 8 for `max_requests` and the drafter's width for `max_width`.
     """
     _check_options(cache_options)
-    cached, width = CachedModel(model), drafter_width(drafter)
+    cached, width = TappedModel(model), drafter_width(drafter)
     defaults: dict[str, Any] = {"max_requests": 8, "max_width": width}
     config = replace(cached.cache_config, **defaults | cache_options)
     require_same_layers(config, cached.cache_config)
@@ -64,7 +72,14 @@ def make_worker(
         stop_tokens = as_list(settings.eos_token_id)
     cache = HybridCacheManager(config, cached.device)
     return SpecWorker(
-        cached, cache, drafter, stop_tokens=stop_tokens, sampling=sampling, seed=seed, graphs=graphs
+        cached,
+        cache,
+        drafter,
+        stop_tokens=stop_tokens,
+        sampling=sampling,
+        seed=seed,
+        graphs=graphs,
+        adapt_width=adapt_width,
     )
 
 
@@ -78,40 +93,23 @@ def stream(
     stats: Stats | None = None,
     worker: SpecWorker | None = None,
     namespace: Hashable = None,
+    n: int = 1,
+    return_requests: bool = False,
     **options: Any,
-) -> Iterator[tuple[int, list[int]]]:
-    """A prompt's index and its newest tokens, as they come. Leaving early cancels these prompts.
+) -> Iterator[Any]:
+    """An output's index and its newest tokens, as they come. Leaving early cancels these prompts.
 
     `prompts` is a tokenizer's output, or lists of token ids with or without an `attention_mask`.
-    `options` are `make_worker`'s. A `worker` from `make_worker` replaces them and `drafter`, and
+    Each has `n` outputs, which are next to each other. With `return_requests`, the output's
+    `Request` comes third.
+
+    `options` are those of `SpecWorker.submit`, each with one value or a list with one per prompt,
+    and those of `make_worker`. A `worker` from `make_worker` replaces the latter and `drafter`, and
     keeps its stored prefixes from call to call.
     """
-    source = unwrap(model)
-    _check_options(options.keys() - _WORKER_OPTIONS)
-    prompts = read_prompts(prompts, attention_mask, source)
-    limit = whole_number("max_new_tokens", max_new_tokens, 0, MAX_LENGTH, StepError)
-    if not isinstance(stats, Stats | None):
-        raise ConfigError(f"stats must be a Stats or None, not {stats!r}")
-    if worker is None:
-        _warn_of_mistaken_limits(prompts, limit, options)
-        options = _sized(prompts, limit, drafter_width(drafter), options)
-        worker = make_worker(model, drafter, **options)
-    elif not isinstance(worker, SpecWorker) or getattr(worker.model, "source", None) is not source:
-        raise ConfigError("worker must come from make_worker, for this same model")
-    elif options or drafter not in (None, worker.drafter):
-        limit_hint = ". The limit on output is max_new_tokens" if "max_tokens" in options else ""
-        raise ConfigError(
-            f"a worker has its own drafter and options; give them to make_worker{limit_hint}"
-        )
-    indices: dict[Request, int] = {}
-
-    def submit_each() -> Iterator[Request]:
-        for index, prompt in enumerate(prompts):
-            request = worker.submit(prompt, limit, namespace=namespace)
-            indices[request] = index
-            yield request
-
-    return _indexed(worker.stream(submit_each(), stats=stats), indices)
+    given = attention_mask, stats, worker, namespace, n, return_requests
+    updates, requests = _start(model, prompts, max_new_tokens, drafter, *given, **options)
+    return _indexed(updates, requests, return_requests)
 
 
 def generate(
@@ -121,21 +119,72 @@ def generate(
     drafter: Drafter | None = None,
     *,
     stats: Stats | None = None,
+    return_requests: bool = False,
     **options: Any,
-) -> list[list[int]]:
-    """Each prompt's new tokens, a stop token included. The arguments are those of `stream`."""
-    updates: Any = stream(model, prompts, max_new_tokens, drafter, stats=stats, **options)
-    outputs: list[list[int]] = [[] for _ in batch_of(prompts)]
+) -> list[Any]:
+    """Each output's new tokens, a stop token included, or with `return_requests` its `Request`.
+
+    The arguments are those of `stream`.
+    """
+    options |= {"stats": stats, "return_requests": return_requests}
+    updates, requests = _start(model, prompts, max_new_tokens, drafter, **options)
     with closing(updates):
-        for index, tokens in updates:
-            outputs[index] += tokens
-    return outputs
+        deque(updates, maxlen=0)
+    return requests if return_requests else [request.output for request in requests]
 
 
-def _indexed(updates: Any, indices: dict[Request, int]) -> Iterator[tuple[int, list[int]]]:
+def _start(
+    model: Any,
+    prompts: Any,
+    max_new_tokens: int,
+    drafter: Drafter | None,
+    attention_mask: Any = None,
+    stats: Stats | None = None,
+    worker: SpecWorker | None = None,
+    namespace: Hashable = None,
+    n: int = 1,
+    return_requests: bool = False,
+    **options: Any,
+) -> tuple[Any, list[Request]]:
+    """Submit the prompts. Returns the stream that owns their requests, and those."""
+    source = unwrap(model)
+    asked = {name: options.pop(name, None) for name in REQUEST_OPTIONS}
+    _check_options(options.keys() - _WORKER_OPTIONS)
+    prompts = read_prompts(prompts, attention_mask, source)
+    own_options = for_each_prompt(len(prompts), **asked)
+    if asked["logprobs"] is not None and not return_requests:
+        raise ConfigError("logprobs are kept in the requests; pass return_requests=True as well")
+    n = whole_number("n", n, 1, MAX_SAMPLES, StepError)
+    limit = whole_number("max_new_tokens", max_new_tokens, 0, MAX_LENGTH, StepError)
+    if not isinstance(stats, Stats | None):
+        raise ConfigError(f"stats must be a Stats or None, not {stats!r}")
+    if worker is None:
+        _warn_of_mistaken_limits(prompts, limit, options)
+        options = _sized(prompts * n, limit, drafter_width(drafter), options)
+        worker = make_worker(model, drafter, **options)
+    elif not isinstance(worker, SpecWorker) or getattr(worker.model, "source", None) is not source:
+        raise ConfigError("worker must come from make_worker, for this same model")
+    elif options or drafter not in (None, worker.drafter):
+        limit_hint = ". The limit on output is max_new_tokens" if "max_tokens" in options else ""
+        raise ConfigError(
+            f"a worker has its own drafter and options; give them to make_worker{limit_hint}"
+        )
+    requests: list[Request] = []
+
+    def submit_each() -> Iterator[Request]:
+        for prompt, own in zip(prompts, own_options, strict=True):
+            requests.extend(worker.submit_samples(prompt, limit, n, namespace=namespace, **own))
+            yield from requests[-n:]
+
+    return worker.stream(submit_each(), stats=stats), requests
+
+
+def _indexed(updates: Any, requests: list[Request], with_requests: bool) -> Iterator[Any]:
+    indices = {request: index for index, request in enumerate(requests)}
     with closing(updates):
         for request, tokens in updates:
-            yield indices[request], tokens
+            update = indices[request], tokens
+            yield (*update, request) if with_requests else update
 
 
 def _check_options(names: Iterable[str]) -> None:
@@ -155,7 +204,7 @@ def _warn_of_mistaken_limits(prompts: list[list[int]], limit: int, options: dict
             warnings.warn(
                 f"{name}={tokens} sizes the cache, and does not limit the output; the limit is "
                 f"max_new_tokens, which is {limit}",
-                stacklevel=3,
+                stacklevel=4,
             )
 
 

@@ -67,7 +67,7 @@ def _warn_of_padding(rows: list[list[int]], model: Any) -> None:
             warnings.warn(
                 "these prompts look padded, and padding would be run as text; pass attention_mask "
                 "or the tokenizer's whole output",
-                stacklevel=4,
+                stacklevel=5,
             )
             return
 

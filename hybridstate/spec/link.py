@@ -1,0 +1,128 @@
+"""The part of the worker that tells the drafter what has happened."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from hybridstate.errors import StepError
+from hybridstate.pools.staging import upload
+from hybridstate.spec.batch import NO_GUESS
+from hybridstate.spec.drafter import Committed, Drafter
+from hybridstate.spec.request import Request
+from hybridstate.spec.verifier import Verified
+
+#: The worker that each drafter was last attached to, by the drafter's id.
+_attached: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
+
+
+class DrafterLink:
+    """Calls a drafter's hooks, if there is a drafter.
+
+    While the worker chooses not to draft, it holds the committed tokens back and hands over
+    several steps' at once. A network takes those in for about the cost of one step's.
+    """
+
+    def __init__(self, drafter: Drafter | None) -> None:
+        self.drafter = drafter
+        #: The steps that are held back, and where each request's tokens lie among all of theirs.
+        self._held: list[Committed] = []
+        self._places: dict[Request, list[int]] = {}
+
+    @property
+    def hidden_layers(self) -> tuple[int, ...]:
+        return () if self.drafter is None else tuple(self.drafter.hidden_layers)
+
+    def attach(self, worker: Any) -> None:
+        """Attach the drafter, also when another worker has used it since."""
+        if self.drafter is not None and _attached.get(id(self.drafter)) is not worker:
+            self.drafter.attach(worker)
+            _attached[id(self.drafter)] = worker
+
+    def detach(self, worker: Any) -> None:
+        self._held = []
+        if self.drafter is not None and _attached.get(id(self.drafter)) is worker:
+            del _attached[id(self.drafter)]
+            self.drafter.detach()
+
+    def draft(self, requests: Sequence[Request], width: int | None) -> object:
+        """`width` is what the worker has chosen for this step, or None if it does not choose."""
+        if self.drafter is None or width == 1:
+            return [NO_GUESS] * len(requests)
+        self._hand_over_all()
+        self.drafter.step_width = width
+        return self.drafter.draft(tuple(requests))
+
+    def after_accept(self, requests: Sequence[Request], verified: Verified, *, hold: bool) -> None:
+        """With `hold`, each request has committed one token."""
+        if self.drafter is None or not requests:
+            return
+        committed = self._committed(requests, verified)
+        if not hold:
+            self.drafter.after_accept(committed)
+            return
+        for place, request in enumerate(requests, sum(len(step.requests) for step in self._held)):
+            self._places.setdefault(request, []).append(place)
+        self._held.append(committed)
+        if len(self._held) >= self.drafter.width:
+            self._hand_over_all()
+
+    def after_prompt(self, requests: Sequence[Request], verified: Verified) -> None:
+        if self.drafter is not None and requests:
+            self.drafter.after_prompt(self._committed(requests, verified))
+
+    def hand_over(self, requests: Iterable[Request]) -> None:
+        """Tell the drafter of the tokens that were held back for these requests."""
+        runs = {
+            request: self._places.pop(request) for request in requests if request in self._places
+        }
+        if self.drafter is None or not runs:
+            return
+        places = [place for run in runs.values() for place in run]
+        hidden, inner = (
+            None if parts[0] is None else _rows_of(torch.cat(parts), places)
+            for parts in zip(*((step.hidden, step.inner) for step in self._held), strict=True)
+        )
+        tokens = [_newest(request, len(run)) for request, run in runs.items()]
+        self.drafter.after_accept(Committed(list(runs), tokens, hidden, inner))
+
+    def fork(self, source: Request, request: Request) -> None:
+        if self.drafter is not None:
+            self.drafter.fork(source, request)
+
+    def preempt(self, requests: Sequence[Request]) -> None:
+        if self.drafter is not None:
+            self.hand_over(requests)
+            self.drafter.preempt(requests)
+
+    def resume(self, requests: Sequence[Request]) -> None:
+        if self.drafter is not None:
+            self.drafter.resume(requests)
+
+    def release(self, request: Request) -> None:
+        self._places.pop(request, None)
+        if self.drafter is not None:
+            self.drafter.release(request)
+
+    def _hand_over_all(self) -> None:
+        self.hand_over(list(self._places))
+        self._held = []
+
+    def _committed(self, requests: Sequence[Request], verified: Verified) -> Committed:
+        assert self.drafter is not None
+        outcomes = [verified.outcomes[request] for request in requests]
+        tokens = [_newest(r, len(own.nodes)) for r, own in zip(requests, outcomes, strict=True)]
+        if self.drafter.needs_hidden and verified.hidden is None:
+            raise StepError("the drafter needs hidden states, and the model returned none")
+        places = [outcome.first + node for outcome in outcomes for node in outcome.nodes]
+        hidden = _rows_of(verified.hidden if self.drafter.needs_hidden else None, places)
+        return Committed(requests, tokens, hidden, _rows_of(verified.inner, places))
+
+
+def _newest(request: Request, count: int) -> list[int]:
+    return request.tokens(request.num_cached - count, request.num_cached)
+
+
+def _rows_of(states: torch.Tensor | None, places: list[int]) -> torch.Tensor | None:
+    return None if states is None else states[upload(places, states.device)]
