@@ -2,6 +2,10 @@
 
     python benchmarks/generation.py --out generation.json     # one 80 GB GPU
     python benchmarks/generation.py --tiny --out tiny.json    # any machine: checks the script
+    python benchmarks/generation.py --suites sampling width --out sampling.json
+
+The suite `methods` compares the four. `sampling` times each kind of sampling against greedy steps,
+and `width` times the adaptive width against plain decoding.
 
 The weights are random, so no real head would be accepted. Instead the output layer is the embedding
 moved by one, which makes the model count in cycles at the cost of any other text. The drafter runs
@@ -15,8 +19,11 @@ import platform
 import sys
 import time
 import traceback
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -26,7 +33,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from hybridstate import CapacityError
 from hybridstate.integrations.transformers import MTPHead, make_worker
-from hybridstate.spec import Draft, MTPDrafter, Stats
+from hybridstate.spec import Draft, MTPDrafter, Sampling, Stats
+from hybridstate.spec.batch import ChoiceBatch
+from hybridstate.spec.choice.judge import Judge
+from hybridstate.spec.choice.settings import Settings
+from hybridstate.spec.graphs import GraphPool
 
 QWEN35_9B = {
     "vocab_size": 248320,
@@ -48,6 +59,19 @@ WARM_STEPS = 3
 PROMPTS_AT_ONCE = 32
 OURS = ("ring", "snapshot", "plain")
 METHODS = ("ring", "snapshot", "transformers", "transformers-assisted", "plain")
+SUITES = ("methods", "sampling", "width")
+FILTERS = Sampling(0.7, top_k=20, top_p=0.8)
+#: The options of a batch's requests, which take turns with them.
+SAMPLINGS = {
+    "greedy": [{}],
+    "top-k and top-p": [{"sampling": FILTERS}],
+    "qwen": [{"sampling": replace(FILTERS, presence_penalty=1.5)}],
+    "mixed": [{"sampling": FILTERS}, {}, {"sampling": Sampling(top_p=0.95)}],
+    "rollout": [{"sampling": Sampling(), "logprobs": 0}],
+    "top logprobs": [{"sampling": FILTERS, "logprobs": 5}],
+}
+#: Steps that the adaptive width is given to try each width, before it is timed.
+SETTLING_STEPS = 20
 
 
 def following(tokens, ahead):
@@ -61,7 +85,7 @@ class ScriptedDrafter(MTPDrafter):
 
     def draft(self, requests):
         guesses = super().draft(requests).tokens
-        ahead = torch.arange(self.width, device=guesses.device)
+        ahead = torch.arange(guesses.shape[1], device=guesses.device)
         wrong = torch.rand(guesses.shape, device=guesses.device) >= self.chance
         return Draft(following(guesses[:, :1], ahead + wrong * (CYCLE // 2)))
 
@@ -90,17 +114,23 @@ class Benchmark:
         self.model.requires_grad_(False)
         embedding = self.model.get_input_embeddings().weight.normal_(std=16)
         before = following(torch.arange(len(embedding), device=options.device), CYCLE - 1)
-        torch.index_select(embedding, 0, before, out=self.model.lm_head.weight.data).mul_(2**-10)
+        output_layer = torch.index_select(embedding, 0, before, out=self.model.lm_head.weight.data)
+        output_layer.mul_(4 / config.hidden_size)  # The right token wins by far, also in sampling.
         self.head = MTPHead(self.model)
 
     def prompts(self, batch):
         starts = torch.arange(batch)[:, None] * CYCLE % self.model.config.vocab_size
         return following(starts, torch.arange(self.options.prompt_tokens))
 
-    def ours(self, method, batch, steps):
+    def ours(self, method, batch, steps, sampling="greedy", chance=None):
         options, width = self.options, self.options.depth + 1
-        drafter = ScriptedDrafter(self.head, options.depth, options.chance)
-        limit = (-(-batch // PROMPTS_AT_ONCE) + WARM_STEPS + steps + 1) * width
+        drafter = ScriptedDrafter(
+            self.head, options.depth, options.chance if chance is None else chance
+        )
+        warm_steps = SETTLING_STEPS if method == "adaptive" else WARM_STEPS
+        if chance is not None and method == "plain":  # Its contexts should be as long.
+            warm_steps = SETTLING_STEPS
+        limit = (-(-batch // PROMPTS_AT_ONCE) + warm_steps + steps + 1) * width
         worker = make_worker(
             self.model,
             None if method == "plain" else drafter,
@@ -109,11 +139,13 @@ class Benchmark:
             max_width=width,
             max_step_tokens=PROMPTS_AT_ONCE * options.prompt_tokens + batch * width,
             rollback="snapshot" if method == "snapshot" else "ring",
+            adapt_width=method == "adaptive",
         )
-        requests = [worker.submit(prompt, limit) for prompt in self.prompts(batch).tolist()]
+        prompts = zip(self.prompts(batch).tolist(), cycle(SAMPLINGS[sampling]))
+        requests = [worker.submit(prompt, limit, **own) for prompt, own in prompts]
         while not requests[-1].output:
             worker.step()
-        for _ in range(WARM_STEPS):
+        for _ in range(warm_steps):
             worker.step()
         worker.stats, start = Stats(), self.now()
         for _ in range(steps):
@@ -124,6 +156,7 @@ class Benchmark:
             "tokens_per_second": stats.new_tokens / seconds,
             "ms_per_step": 1e3 * seconds / steps,
             "acceptance_length": stats.acceptance_length,
+            "mean_width": 1 + stats.drafted / stats.decode_rows,
             "graphs": stats.graph_steps == steps,
             "cache_bytes": worker.cache.config.memory().total_bytes,
             "right_tokens": all(is_counting(request.tokens()) for request in requests),
@@ -151,13 +184,40 @@ class Benchmark:
             "right_tokens": all(map(is_counting, output.tolist())),
         }
 
-    def measure(self, method, batch, steps):
+    def choosing(self, method, batch, steps):
+        """The choice of a step's tokens alone, from normal logits that spread over the vocabulary.
+
+        The model's own logits have one clear winner, which is the filters' easiest case.
+        """
+        device, rows = self.model.device, batch * (self.options.depth + 1)
+        shape, backend = (rows, self.model.config.vocab_size), "triton" if self.on_gpu else "torch"
+        logits, times = 2 * torch.randn(shape, dtype=self.model.dtype, device=device), {}
+        draws = torch.arange(3 * rows, device=device).view(rows, 3)
+        for name, sampling in [
+            ("greedy", None),
+            ("top-k and top-p", FILTERS),
+            ("top-p", Sampling(top_p=0.95)),
+        ]:
+            settings = sampling and torch.tensor([Settings.of(sampling)] * rows, device=device)
+            choices = ChoiceBatch(settings=settings, draws=draws)
+            call = partial(Judge(backend, None, None).choose, choices, logits)
+            replay = GraphPool(device).record(call) if self.on_gpu else call
+            start = self.now()
+            for _ in range(steps):
+                replay()
+            times[f"{name} ms"] = 1e3 * (self.now() - start) / steps
+        return times
+
+    def measure(self, method, batch, steps, **variant):
         """One cell. A failure is a result too."""
-        cell, start = {"method": method, "batch": batch}, time.perf_counter()
+        cell, start = {"method": method, "batch": batch, **variant}, time.perf_counter()
+        run = self.transformers if method.startswith("transformers") else self.ours
         try:
             self.clear()
             torch.manual_seed(0)  # so that each rollback gets the same drafts
-            cell |= (self.ours if method in OURS else self.transformers)(method, batch, steps)
+            cell |= (self.choosing if method == "choosing" else run)(
+                method, batch, steps, **variant
+            )
             cell["peak_bytes"] = torch.cuda.max_memory_allocated() if self.on_gpu else None
         except Exception as error:
             cell["error"] = f"{type(error).__name__}: {error}"[:400]
@@ -193,7 +253,7 @@ def largest_batches(benchmark, cells, method):
     sizes = [
         (c["batch"], c["peak_bytes"])
         for c in cells
-        if c["method"] == method and c.get("peak_bytes")
+        if c["method"] == method and c.get("peak_bytes") and not {"sampling", "chance"} & c.keys()
     ]
     if len(sizes) < 2:
         return
@@ -208,13 +268,51 @@ def largest_batches(benchmark, cells, method):
 
 
 def ratios(cells):
-    timed = [cell for cell in cells if "error" not in cell and "largest" not in cell]
-    speed = {(c["method"], c["batch"]): c["tokens_per_second"] for c in timed}
-    return {
-        f"ring / {method} at batch {batch}": round(speed["ring", batch] / other, 3)
-        for (method, batch), other in speed.items()
-        if method != "ring" and ("ring", batch) in speed
+    """Of tokens per second, but for sampling, where they are of a step's time."""
+    timed = {
+        (c["method"], c["batch"], c.get("sampling"), c.get("chance")): c
+        for c in cells
+        if "ms_per_step" in c and "largest" not in c
     }
+    found = {}
+    for (method, batch, sampling, chance), cell in timed.items():
+        if sampling:
+            name, field = f"{sampling} / greedy ms at batch {batch}", "ms_per_step"
+            above, below = cell, timed.get((method, batch, "greedy", None))
+        elif chance is not None:
+            name, field = f"{method} / plain at batch {batch}, chance {chance}", "tokens_per_second"
+            above, below = cell, timed.get(("plain", batch, None, 0))
+        else:
+            name, field = f"ring / {method} at batch {batch}", "tokens_per_second"
+            above, below = timed.get(("ring", batch, None, None)), cell
+        if above and below and above is not below:
+            found[name] = round(above[field] / below[field], 3)
+    return found
+
+
+def methods_suite(benchmark, options, cells):
+    for batch in sorted(options.batches, key=lambda size: (size > 1, -size)):  # headlines first
+        for method in options.methods:
+            if batch == 1 or "assisted" not in method:
+                # A lone request takes more steps for its acceptance length to settle.
+                steps = options.steps * (4 if batch == 1 and method in OURS else 1)
+                yield benchmark.measure(method, batch, steps)
+    for method in options.methods:
+        yield from largest_batches(benchmark, cells, method)
+
+
+def sampling_suite(benchmark, options, cells):
+    batch = max(options.batches)
+    for sampling in SAMPLINGS:
+        yield benchmark.measure("ring", batch, options.steps, sampling=sampling)
+    yield benchmark.measure("choosing", batch, options.steps)
+
+
+def width_suite(benchmark, options, cells):
+    for batch in options.batches:
+        yield benchmark.measure("plain", batch, options.adaptive_steps, chance=0)
+        for chance in options.chances:
+            yield benchmark.measure("adaptive", batch, options.adaptive_steps, chance=chance)
 
 
 def parse():
@@ -224,11 +322,14 @@ def parse():
     add("--tiny", action="store_true", help="a tiny model and small batches")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--batches", type=int, nargs="+", help="1 32 128")
+    add("--suites", nargs="+", choices=SUITES, default=SUITES[:1])
     add("--methods", nargs="+", choices=METHODS, default=METHODS)
     add("--prompt-tokens", type=int, default=128)
     add("--steps", type=int, default=24, help="timed steps in a cell")
     add("--depth", type=int, default=3, help="draft tokens in a row")
     add("--chance", type=float, default=0.8, help="that a draft token is right")
+    add("--chances", type=float, nargs="+", default=[0, 0.8], help="the same, in the suite width")
+    add("--adaptive-steps", type=int, default=128, help="timed steps in the suite width")
     add("--seconds", type=float, default=85, help="start no cell after this long")
     options = parser.parse_args()
     if options.device == "cpu" and not options.tiny:
@@ -264,17 +365,8 @@ def main():
         options.out.parent.mkdir(parents=True, exist_ok=True)
         options.out.write_text(json.dumps(report | summary, indent=1) + "\n")
 
-    def every_cell():
-        for batch in sorted(options.batches, key=lambda size: (size > 1, -size)):  # headlines first
-            for method in options.methods:
-                if batch == 1 or "assisted" not in method:
-                    # A lone request takes more steps for its acceptance length to settle.
-                    steps = options.steps * (4 if batch == 1 and method in OURS else 1)
-                    yield benchmark.measure(method, batch, steps)
-        for method in options.methods:
-            yield from largest_batches(benchmark, cells, method)
-
-    for cell in every_cell():
+    suites = {"methods": methods_suite, "sampling": sampling_suite, "width": width_suite}
+    for cell in (c for name in options.suites for c in suites[name](benchmark, options, cells)):
         cells.append(cell)
         print({k: round(v, 2) if isinstance(v, float) else v for k, v in cell.items()}, flush=True)
         save()

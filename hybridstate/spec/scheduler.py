@@ -92,7 +92,8 @@ class Scheduler:
         for request in self.running:
             if budget and not request.output:
                 size = chunk_size(request, budget)
-                if (samples := self._samples.get(request)) and samples.waiting:
+                samples = self._samples.get(request)
+                if samples and samples.waiting and samples.source is request:
                     size = min(size, len(request.prompt) - 1 - request.num_cached)
                 if size:
                     chunks[request], budget = size, budget - size

@@ -1,13 +1,13 @@
 """The loop that owns the order of a step: schedule, draft, verify, then tell the drafter."""
 
 import gc
-import time
 import warnings
 import weakref
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -381,7 +381,7 @@ class SpecWorker:
 
     def _advance(self, stats: Stats) -> list[Request]:
         """Run one step. Returns the requests that failed, unless a stream will report them."""
-        start = time.perf_counter()
+        start = perf_counter()
         self._follow_model()
         decoding, chunks = self._scheduler.next_batch(stats)
         size = bucket(len(decoding), self._scheduler.most_running)
@@ -403,7 +403,7 @@ class SpecWorker:
         self._link.after_prompt([request for request in chunks if request.error is None], verified)
         if self._tuner and width:
             nodes = (node for request in decoding for node in verified.outcomes[request].nodes)
-            self._tuner.learn(size, width, nodes, None if chunks else time.perf_counter() - start)
+            self._tuner.learn(size, width, nodes, None if chunks else perf_counter() - start)
 
         for request in {**chunks, **ended}:
             if request.output and request.error is None:

@@ -5,7 +5,7 @@ best score reaches its pivot. Under top-k those are about k chunks, whatever the
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -57,22 +57,32 @@ def penalise(logits: Tensor, marks: Tensor, lines: Tensor, settings: Settings) -
     return scores
 
 
+class Node(NamedTuple):
+    """One node's vocabulary."""
+
+    #: Pointers to its scores, and to the numbers of its chunks from the best down.
+    scores: Any
+    order: Any
+    #: Each chunk's best score in that order, the best of all, and one over the temperature.
+    peaks: Any
+    peak: Any
+    scale: Any
+
+
 @triton.jit
-def _load_tile(node: Any, first: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> Any:
+def _load_tile(node: Node, first: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tuple:
     """From rank `first` on, the best `count` chunks: their numbers, scores and weights."""
-    scores, order, _, peak, scale = node
     ranks = first + tl.arange(0, TILE)
-    chunks = tl.load(order + ranks, ranks < count, 0).to(tl.int32)
+    chunks = tl.load(node.order + ranks, ranks < count, 0).to(tl.int32)
     places = chunks[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    values = tl.load(scores + places, (ranks < count)[:, None], -INFINITY).to(tl.float32)
-    return chunks, values, tl.exp((values - peak) * scale)
+    values = tl.load(node.scores + places, (ranks < count)[:, None], -INFINITY).to(tl.float32)
+    return chunks, values, tl.exp((values - node.peak) * node.scale)
 
 
 @triton.jit
-def _measure(node: Any, pivot: tl.tensor, BY_WEIGHT: tl.constexpr, SIZE: tl.constexpr) -> Any:
+def _measure(node: Node, pivot: tl.tensor, BY_WEIGHT: tl.constexpr, SIZE: tl.constexpr) -> tuple:
     """The count or weight of the scores from `pivot` up, the lowest of them, and the best other."""
-    peaks = node[2]
-    count = tl.sum((peaks >= pivot).to(tl.int32))
+    count = tl.sum((node.peaks >= pivot).to(tl.int32))
     amount = tl.zeros((TILE, SIZE), tl.float32)
     lowest = tl.full((TILE, SIZE), INFINITY, tl.float32)
     other = tl.full((TILE, SIZE), -INFINITY, tl.float32)
@@ -85,19 +95,19 @@ def _measure(node: Any, pivot: tl.tensor, BY_WEIGHT: tl.constexpr, SIZE: tl.cons
             amount += reaches.to(tl.float32)
         lowest = tl.minimum(lowest, tl.where(reaches, values, INFINITY))
         other = tl.maximum(other, tl.where(reaches, -INFINITY, values))
-    unread = tl.max(tl.where(peaks < pivot, peaks, -INFINITY))
+    unread = tl.max(tl.where(node.peaks < pivot, node.peaks, -INFINITY))
     return tl.sum(amount), tl.min(lowest), tl.maximum(tl.max(other), unread)
 
 
 @triton.jit
 def _bisect(
-    node: Any, low: tl.tensor, goal: tl.tensor, BY_WEIGHT: tl.constexpr, SIZE: tl.constexpr
+    node: Node, low: tl.tensor, goal: tl.tensor, BY_WEIGHT: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tensor:
     """The highest score from which the count or weight reaches `goal`, but at least `low`.
 
     Each pass moves a bound past the pivot and onto a score, so the loop ends for any input.
     """
-    high = node[3]
+    high = node.peak
     while low < high:
         middle = 0.5 * low + 0.5 * high
         pivot = tl.where((low < middle) & (middle < high), middle, high)
@@ -134,7 +144,7 @@ def _find_cutoff(
     peak = tl.load(ranked + start)
     if not tl.abs(peak) < INFINITY:  # The caller makes no token of such a node.
         return
-    node = (scores + start * SIZE, order + start, peaks, peak, scale)
+    node = Node(scores + start * SIZE, order + start, peaks, peak, scale)
 
     cutoff = peak - tl.load(reaches + own)
     if (top_k > 0) & (top_k < CHUNKS * SIZE):

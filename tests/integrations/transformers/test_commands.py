@@ -22,8 +22,12 @@ def checkpoint(tmp_path_factory):
     save_checkpoint(folder, "qwen3_5_vision", tiny_head("qwen3_5_vision", "cpu"))
     letters = sorted(ByteLevel.alphabet())
     tokenizer = transformers.Qwen2Tokenizer({c: n for n, c in enumerate(letters)}, merges=[])
-    tokenizer.chat_template = "<{{ messages[0].content }}>"
+    tokenizer.chat_template = (
+        "{% for turn in messages %}<{{ turn.content }}>{% endfor %}"
+        "{% if enable_thinking is false %}!{% endif %}"
+    )
     tokenizer.save_pretrained(folder)
+    transformers.GenerationConfig(do_sample=True, top_k=1).save_pretrained(folder)
     return str(folder)
 
 
@@ -58,11 +62,49 @@ def test_generate_applies_the_chat_template_and_samples(checkpoint, capsys):
     assert answer(checkpoint, "<one>") == texts[0] != texts[1] == texts[2]
 
 
+def test_generate_takes_a_system_prompt_a_thinking_switch_and_a_stop(checkpoint, capsys):
+    command = [
+        "generate",
+        checkpoint,
+        "--prompt",
+        "one",
+        "--max-new-tokens",
+        "6",
+        "--device",
+        "cpu",
+    ]
+    whole = answer(checkpoint, "<be><one>!")
+    stop = next(letter for letter in whole[1:] if letter.isascii() and letter != whole[0])
+    assert (
+        main([*command, "--system", "be", "--no-thinking", f"--stop={stop}", "--stop=never"]) == 0
+    )
+    assert capsys.readouterr().out == whole[: whole.index(stop)] + "\n"
+
+
+def test_generate_prints_samples_with_their_logprobs(checkpoint, capsys):
+    def lines(*options):
+        command = ["generate", checkpoint, "--prompt", "one", "--max-new-tokens", "6"]
+        assert main([*command, "--device", "cpu", "--model-sampling", *options]) == 0
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    (likeliest,) = lines("--json", "--adapt-width")
+    assert (likeliest["text"], likeliest["finish_reason"]) == (answer(checkpoint, "one"), "length")
+    options = ["--top-k", "0", "--min-p", "0.01", "--presence-penalty", "1.5", "--logprobs", "2"]
+    first, second = lines(*options, "--samples", "2", "--seed", "0")
+    assert first["tokens"] != second["tokens"]
+    assert [len(entry) for entry in second["top_logprobs"]] == [2] * len(second["logprobs"])
+    end = second["tokens"][2]
+    (again,) = lines(*options, "--seed", str(second["seed"]), "--stop-token", str(end))
+    assert (again["tokens"], again["finish_reason"]) == (second["tokens"][:3], "stop")
+
+
 @pytest.mark.parametrize(
     "options, message",
     [
         (["--prompt", "one"], "cannot load"),
         (["--prompt", "one", "--top-p", "0.5"], "--temperature"),
+        (["--prompt", "one", "--samples", "2"], "--temperature"),
+        (["--prompt", "one", "--presence-penalty", "3"], "presence_penalty"),
         (["--prompt", "one", "--temperature", "nan"], "temperature"),
         (["--prompt", "one", "--device", "abacus"], "abacus"),
     ],
@@ -107,7 +149,21 @@ def test_the_benchmark_measures_each_method(tmp_path):
     out = tmp_path / "result.json"
     options = ["--batches", "2", "--steps", "4", "--prompt-tokens", "8", "--device", "cpu"]
     run_script("benchmarks/generation.py", "--tiny", "--out", str(out), *options)
-    cells = {cell["method"]: cell for cell in json.loads(out.read_text())["cells"]}
+    report = json.loads(out.read_text())
+    cells = {cell["method"]: cell for cell in report["cells"]}
     assert list(cells) == ["ring", "snapshot", "transformers", "plain"]
     assert all(cell["right_tokens"] for cell in cells.values())
     assert cells["ring"]["acceptance_length"] > cells["plain"]["acceptance_length"] == 1
+
+
+def test_the_benchmark_measures_sampling_and_the_adaptive_width(tmp_path):
+    out = tmp_path / "result.json"
+    options = ["--batches", "1", "--steps", "1", "--prompt-tokens", "2", "--device", "cpu"]
+    suites = ["--suites", "sampling", "width", "--chances", "0.5", "--adaptive-steps", "2"]
+    run_script("benchmarks/generation.py", "--tiny", "--out", str(out), *options, *suites)
+    report = json.loads(out.read_text())
+    assert report["complete"] and not [cell for cell in report["cells"] if "error" in cell]
+    assert all(cell.get("right_tokens", True) for cell in report["cells"])
+    assert {"qwen / greedy ms at batch 1", "adaptive / plain at batch 1, chance 0.5"} <= {
+        *report["ratios"]
+    }

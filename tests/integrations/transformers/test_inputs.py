@@ -81,6 +81,12 @@ def test_a_size_that_looks_like_a_limit_on_output_is_warned_of():
     "options, error, cure",
     [
         ({"temperature": 0.7}, ConfigError, "Sampling"),
+        ({"presence_penalty": 1.5}, ConfigError, "Sampling"),
+        ({"num_return_sequences": 2}, ConfigError, "pass n"),
+        ({"logprobs": 0}, ConfigError, "return_requests"),
+        ({"seed": [1, 2, 3]}, ConfigError, "one for each"),
+        ({"stop_tokens": [[1]]}, ConfigError, "one for each"),
+        ({"stop_strings": "end"}, ConfigError, "tokenizer"),
         ({"eos_token_id": 3}, ConfigError, "stop_tokens"),
         ({"input_ids": [[1]]}, ConfigError, "as prompts"),
         ({"max_new_tokens": 300_000}, CapacityError, "max_length"),

@@ -1,11 +1,12 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 
 from hybridstate import ConfigError, StepError
-from hybridstate.integrations.transformers import generate, stream
-from hybridstate.spec import MTPDrafter, SuffixDrafter
+from hybridstate.integrations.transformers import generate, make_worker, stream
+from hybridstate.spec import MTPDrafter, Sampling, Stats, SuffixDrafter
 from tests.harness.tiny_models import (
     COMMON,
     MAX_WIDTH,
@@ -51,6 +52,30 @@ def test_a_drafter_serves_one_call_after_another_but_not_two_at_once():
     updates.close()
     tokens = generate(model, PROMPTS[:3], 4, drafter, max_requests=2)
     assert tokens == [row[:4] for row in expected("qwen3_5")[:3]]
+
+
+def test_each_prompt_may_have_its_own_options_on_a_kept_worker():
+    model, right = tiny_model("qwen3_5"), expected("qwen3_5")[1]
+    worker, prompts = make_worker(model, max_tokens=8), [PROMPTS[1]] * 3
+    run = partial(generate, model, max_new_tokens=4, worker=worker)
+    options = {"sampling": [None, Sampling(), None], "stop_tokens": [[], None, right[1:2]]}
+    plain, drawn, stopped = run(
+        prompts, seed=[None, 7, None], logprobs=[0, None, 2], return_requests=True, **options
+    )
+    assert (plain.output, plain.finish_reason, len(plain.logprobs)) == (right[:4], "length", 4)
+    assert (stopped.output, stopped.finish_reason) == (right[:2], "stop")
+    assert [next(iter(likeliest)) for likeliest in stopped.top_logprobs] == right[:2]
+    assert run(prompts[:1], sampling=Sampling(), seed=7) == [drawn.output] != [plain.output]
+    assert run(prompts, stop_tokens=right[:1]) == [right[:1]] * 3
+
+
+def test_one_seed_gives_every_prompt_and_sample_its_own_tokens():
+    model, stats = tiny_model("qwen3_5"), Stats()
+    options = {"sampling": Sampling(), "seed": 0, "n": 2}
+    outputs = generate(model, [PROMPTS[1]] * 2, 4, stats=stats, **options)
+    assert (len(set(map(tuple, outputs))), stats.reused_tokens) == (4, 2)
+    updates = stream(model, [PROMPTS[1]] * 2, 4, return_requests=True, **options)
+    assert {index: request.output for index, _, request in updates} == dict(enumerate(outputs))
 
 
 def test_nothing_to_do():

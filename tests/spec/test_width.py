@@ -1,0 +1,77 @@
+"""The width follows the batch and the acceptance, and changes no token."""
+
+from itertools import cycle
+
+import numpy as np
+import pytest
+
+from hybridstate.spec.width import WidthTuner
+from tests.harness.tiny_models import PROMPTS, assert_idle, expected
+from tests.spec.test_sampler import DRAFTERS, new_worker
+from tests.spec.toys import Ahead, counted, counting_worker
+
+#: A simulated step's time at widths 1, 2 and 4, by its rows. Wide steps cost more in a large batch.
+SECONDS = {1: (10, 12, 15.5), 32: (12, 14.5, 18.7), 512: (38, 66, 125)}
+
+
+def simulate(tuner, rows, chance, steps):
+    """The speed that the tuner reaches, and that of each fixed width."""
+    random, costs = np.random.default_rng(0), dict(zip((1, 2, 4), SECONDS[rows], strict=True))
+    tokens = seconds = 0
+    for _ in range(steps):
+        width = tuner.choose(rows)
+        counts = random.geometric(1 - chance, rows).clip(max=width)
+        nodes = np.nonzero(np.arange(width) < counts[:, None])[1]
+        tuner.learn(rows, width, nodes.tolist(), costs[width] * random.uniform(0.97, 1.03))
+        tokens, seconds = tokens + len(nodes), seconds + costs[width]
+    fixed = {w: sum(chance**depth for depth in range(w)) / cost for w, cost in costs.items()}
+    return tokens / rows / seconds, fixed
+
+
+@pytest.mark.parametrize("chance", [0, 0.1, 0.3, 0.6, 0.9])
+@pytest.mark.parametrize("rows", SECONDS)
+def test_it_is_never_much_slower_than_plain_decoding_or_the_best_width(rows, chance):
+    speed, fixed = simulate(WidthTuner(4), rows, chance, 1500)
+    assert speed > 0.97 * fixed[1]
+    assert speed > 0.95 * max(fixed.values())
+
+
+def test_it_follows_a_change_of_acceptance_or_of_batch():
+    tuner = WidthTuner(4)
+    for rows, chance in [(32, 0), (32, 0.9), (512, 0.6), (32, 0.6), (32, 0)]:
+        simulate(tuner, rows, chance, 700)
+        speed, fixed = simulate(tuner, rows, chance, 300)
+        assert speed > 0.95 * max(fixed.values())
+
+
+def test_a_worker_stops_drafting_when_that_is_slower(monkeypatch):
+    class Slow(Ahead):
+        def draft(self, requests):
+            now[0] += 10
+            return super().draft(requests)
+
+    def tick():
+        now[0] += 1
+
+    now = [0]
+    monkeypatch.setattr("hybridstate.spec.worker.perf_counter", lambda: now[0])
+    worker = counting_worker("cpu", Slow(), adapt_width=True)
+    worker.model.during, request = tick, worker.submit([0], 120)
+    worker.run()
+    assert request.output == counted(0, 120)
+    assert worker.stats.drafted < 24
+
+
+@pytest.mark.parametrize("kind", DRAFTERS[1:])
+def test_any_widths_give_the_same_tokens_from_warm_graphs(kind, captures, device, monkeypatch):
+    places = cycle([0, 0, -1, 1, 0, 0, 0, 0, 0, 0, -2])
+    monkeypatch.setattr(WidthTuner, "choose", lambda tuner, bucket: tuner.widths[next(places)])
+    worker = new_worker(device, kind, adapt_width=True, max_requests=2, num_checkpoints=4)
+    worker.warmup()
+    warmed = len(captures)
+    requests = [worker.submit(prompt, 7 + 6 * n) for n, prompt in enumerate(PROMPTS[:3])]
+    while not worker.idle:
+        worker.step()
+    assert [r.output for r in requests] == [expected("qwen3_5")[n][: 7 + 6 * n] for n in range(3)]
+    assert len(captures) == warmed
+    assert_idle(worker)
