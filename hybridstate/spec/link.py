@@ -26,9 +26,11 @@ class DrafterLink:
 
     def __init__(self, drafter: Drafter | None) -> None:
         self.drafter = drafter
-        #: The steps that are held back, and where each request's tokens lie among all of theirs.
-        self._held: list[Committed] = []
+        #: The target's hidden and inner states in each step that is held back.
+        self._held: list[tuple[Any, Any]] = []
+        #: Where each request's tokens lie among all of those steps' rows, and how many those are.
         self._places: dict[Request, list[int]] = {}
+        self._rows = 0
 
     @property
     def hidden_layers(self) -> tuple[int, ...]:
@@ -41,7 +43,7 @@ class DrafterLink:
             _attached[id(self.drafter)] = worker
 
     def detach(self, worker: Any) -> None:
-        self._held = []
+        self._held, self._rows = [], 0
         if self.drafter is not None and _attached.get(id(self.drafter)) is worker:
             del _attached[id(self.drafter)]
             self.drafter.detach()
@@ -58,13 +60,16 @@ class DrafterLink:
         """With `hold`, each request has committed one token."""
         if self.drafter is None or not requests:
             return
-        committed = self._committed(requests, verified)
         if not hold:
-            self.drafter.after_accept(committed)
+            self.drafter.after_accept(self._committed(requests, verified))
             return
-        for place, request in enumerate(requests, sum(len(step.requests) for step in self._held)):
+        for request in requests:
+            place = self._rows + verified.outcomes[request].first
             self._places.setdefault(request, []).append(place)
-        self._held.append(committed)
+        # The next replay of the graph will write over its results.
+        rows, (hidden, inner) = place + 1 - self._rows, self._states(verified)
+        self._held.append((_copy_of(hidden, rows), _copy_of(inner, rows)))
+        self._rows += rows
         if len(self._held) >= self.drafter.width:
             self._hand_over_all()
 
@@ -82,7 +87,7 @@ class DrafterLink:
         places = [place for run in runs.values() for place in run]
         hidden, inner = (
             None if parts[0] is None else _rows_of(torch.cat(parts), places)
-            for parts in zip(*((step.hidden, step.inner) for step in self._held), strict=True)
+            for parts in zip(*self._held, strict=True)
         )
         tokens = [_newest(request, len(run)) for request, run in runs.items()]
         self.drafter.after_accept(Committed(list(runs), tokens, hidden, inner))
@@ -107,21 +112,30 @@ class DrafterLink:
 
     def _hand_over_all(self) -> None:
         self.hand_over(list(self._places))
-        self._held = []
+        self._held, self._rows = [], 0
 
     def _committed(self, requests: Sequence[Request], verified: Verified) -> Committed:
-        assert self.drafter is not None
         outcomes = [verified.outcomes[request] for request in requests]
         tokens = [_newest(r, len(own.nodes)) for r, own in zip(requests, outcomes, strict=True)]
-        if self.drafter.needs_hidden and verified.hidden is None:
-            raise StepError("the drafter needs hidden states, and the model returned none")
         places = [outcome.first + node for outcome in outcomes for node in outcome.nodes]
-        hidden = _rows_of(verified.hidden if self.drafter.needs_hidden else None, places)
-        return Committed(requests, tokens, hidden, _rows_of(verified.inner, places))
+        hidden, inner = self._states(verified)
+        return Committed(requests, tokens, _rows_of(hidden, places), _rows_of(inner, places))
+
+    def _states(self, verified: Verified) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """The step's hidden and inner states, as far as the drafter wants them."""
+        if self.drafter is None or not self.drafter.needs_hidden:
+            return None, verified.inner
+        if verified.hidden is None:
+            raise StepError("the drafter needs hidden states, and the model returned none")
+        return verified.hidden, verified.inner
 
 
 def _newest(request: Request, count: int) -> list[int]:
     return request.tokens(request.num_cached - count, request.num_cached)
+
+
+def _copy_of(states: torch.Tensor | None, rows: int) -> torch.Tensor | None:
+    return None if states is None else states[:rows].clone()
 
 
 def _rows_of(states: torch.Tensor | None, places: list[int]) -> torch.Tensor | None:

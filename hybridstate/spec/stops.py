@@ -28,7 +28,7 @@ class Stops:
 
     def find(self, output: list[int], new: list[int]) -> int | None:
         """How many of the `new` tokens after `output` reach the first stop, if there is one."""
-        if self.tokens.isdisjoint(new) and not self._has_string(output, new):
+        if self.tokens.isdisjoint(new) and not (self._strings and self._has_string(output, new)):
             return None
         return next(
             count
@@ -37,7 +37,7 @@ class Stops:
         )
 
     def _has_string(self, output: list[int], new: list[int]) -> bool:
-        if not (self._strings and new):
+        if not self._strings:
             return False
         text = self._tokenizer.decode(output[-self._window :] + new)
         return any(string in text for string in self._strings)

@@ -15,7 +15,7 @@ from hybridstate.pools.staging import upload
 from hybridstate.spec.accept import NOT_PROBABILITIES
 from hybridstate.spec.batch import ROOT, ChoiceBatch, DecodeBatch, Drafted, Grid
 from hybridstate.spec.choice.judge import Judge, Judged
-from hybridstate.spec.choice.logprobs import Logprobs
+from hybridstate.spec.choice.logprobs import HostLogprobs
 from hybridstate.spec.model import Model
 from hybridstate.spec.request import Request
 from hybridstate.spec.reuse import chunk_row
@@ -41,8 +41,6 @@ class Outcome(NamedTuple):
     error: str | None
     #: Whether the last of the new tokens is a stop, or completes one.
     stopped: bool
-    #: The entries of `Request.logprobs` and `Request.top_logprobs` for the new tokens, if any.
-    logprobs: Sequence[tuple[float, dict[int, float]]] = ()
 
 
 class Verified(NamedTuple):
@@ -52,6 +50,8 @@ class Verified(NamedTuple):
     #: The outputs of the inner layers that were asked for, as `[tokens, layers, hidden]`.
     inner: torch.Tensor | None
     replayed: bool
+    #: If the step found log-probabilities: where each request's are, by row and nodes.
+    logprobs: dict[Request, tuple[HostLogprobs, int, Sequence[int]]]
 
 
 class _Prompts(NamedTuple):
@@ -105,13 +105,15 @@ class Verifier:
 
         function = partial(self._forward, layers, judge, prompts)
         outcomes: dict[Request, Outcome] = {}
+        places: dict[Request, tuple[HostLogprobs, int, Sequence[int]]] = {}
         with self.runner.run(function, rows, None if chunks else width, batch) as (step, output):
             if drafted:
                 verdicts, logprobs = _to_host(output.decoded)
                 for row, request in enumerate(decoding):
                     nodes, found, error = _read_verdict(drafted, row, verdicts[row])
-                    outcome = self._outcome(request, firsts[row], nodes, found, error)
-                    outcomes[request] = self._with_logprobs(request, outcome, logprobs, row)
+                    outcomes[request] = self._outcome(request, firsts[row], nodes, found, error)
+                    if logprobs is not None:
+                        places[request] = logprobs, row, nodes
             leaves = [outcome.nodes[-1] if outcome.nodes else -1 for outcome in outcomes.values()]
             if width > 1:
                 self._cache.promote(step, leaves=leaves)
@@ -122,12 +124,12 @@ class Verifier:
         after, logprobs = _to_host(output.prompted)
         for row, (request, size) in enumerate(chunks.items()):
             found = [after[row]] if request.num_cached + size == len(request.prompt) else []
-            outcome = self._outcome(request, firsts[count + row], (0,), found, None)
-            outcome = self._with_logprobs(request, outcome, logprobs, row)
+            outcome = self._outcome(request, firsts[count + row], (), found, None)
             outcomes[request] = outcome._replace(nodes=range(size))
-        return Verified(
-            outcomes, output.hidden, output.inner, self.runner.use_graphs and not chunks
-        )
+            if logprobs is not None:
+                places[request] = logprobs, row, (0,)
+        replayed = self.runner.use_graphs and not chunks
+        return Verified(outcomes, output.hidden, output.inner, replayed, places)
 
     def _prepare(self, requests: Sequence[Request], drafted: Drafted) -> tuple[Judge, DecodeBatch]:
         vocab_size = self.model.vocab_size
@@ -159,14 +161,6 @@ class Verifier:
             return Outcome(first, nodes[:stop], tokens[:stop], error, True)
         error = error if tokens is found else NOT_FINITE
         return Outcome(first, nodes[: len(found)], tokens, error, False)
-
-    def _with_logprobs(
-        self, request: Request, outcome: Outcome, logprobs: Logprobs | None, row: int
-    ) -> Outcome:
-        if logprobs is None or (rivals := self._sampler.rules[request].rivals) is None:
-            return outcome
-        nodes = outcome.nodes[: len(outcome.new_tokens)]
-        return outcome._replace(logprobs=logprobs.read(row, nodes, rivals))
 
     def _forward(
         self,
@@ -218,7 +212,7 @@ def _tap(model: Any, layers: tuple[int, ...]) -> AbstractContextManager[list[tor
     return model.tap(layers) if layers else nullcontext([])
 
 
-def _to_host(judged: Judged | None) -> tuple[list[Any], Logprobs | None]:
+def _to_host(judged: Judged | None) -> tuple[list[Any], HostLogprobs | None]:
     """The verdicts come last, so that waiting for them waits for both copies."""
     if judged is None:
         return [], None

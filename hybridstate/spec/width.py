@@ -12,6 +12,8 @@ TRIAL_SHARE = 0.01
 TRIAL_STEPS, TRIAL_GAP = 4, 32
 #: What a step's acceptance still counts for one step later, and a step's time.
 ACCEPTANCE_MEMORY, TIME_MEMORY = 0.98, 0.8
+#: A step that is this many times as slow or as fast as its like is ignored, unless the next is too.
+ODD_FACTOR = 4
 
 
 def widths_up_to(most: int) -> list[int]:
@@ -25,12 +27,23 @@ class _Timing:
 
     seconds: float = 0.0
     weight: float = 0.0
-    #: The bucket's steps since the latest of them.
+    #: The bucket's timed steps since the latest of them.
     age: int = 0
+    was_odd: bool = False
 
     @property
     def mean(self) -> float:
         return self.seconds / self.weight
+
+    def add(self, seconds: float) -> None:
+        """One capture of a graph, or one pause of the host, must not condemn a width."""
+        is_odd = self.weight > 0 and not 1 / ODD_FACTOR < seconds / self.mean < ODD_FACTOR
+        if is_odd and not self.was_odd:
+            self.was_odd = True
+            return
+        memory = 0 if is_odd else TIME_MEMORY**self.age
+        self.seconds, self.weight = self.seconds * memory + seconds, self.weight * memory + 1
+        self.age, self.was_odd = 0, False
 
 
 class WidthTuner:
@@ -82,14 +95,8 @@ class WidthTuner:
         self._rows[: at + 1] += counts[0]
         self._trial_steps = max(self._trial_steps - 1, 0)
         previous, self._previous = self._previous, None if seconds is None else (bucket, width)
-        for timing in self._timings[bucket]:
-            timing.age += 1
-        timing = self._timings[bucket][at]
-        # The first step of a kind may capture graphs, or finish the work of the step before.
+        # The first step of a kind also finishes the work of the step before, so it is not timed.
         if seconds is not None and previous == self._previous:
-            if timing.weight:  # One pause of the host must not condemn a width.
-                seconds = min(seconds, 2 * timing.mean)
-            memory = TIME_MEMORY ** min(timing.age, TRIAL_GAP)
-            timing.seconds = timing.seconds * memory + seconds
-            timing.weight = timing.weight * memory + 1
-        timing.age = 0
+            for timing in self._timings[bucket]:
+                timing.age += 1
+            self._timings[bucket][at].add(seconds)

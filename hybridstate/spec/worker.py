@@ -419,16 +419,16 @@ class SpecWorker:
     def _take_tokens(self, verified: Verified, stats: Stats) -> dict[Request, FinishReason]:
         """Add a step's tokens to their requests. Returns the requests that end, and why."""
         ended: dict[Request, FinishReason] = {}
-        for request, (_, nodes, tokens, error, stopped, logprobs) in verified.outcomes.items():
+        for request, (_, nodes, tokens, error, stopped) in verified.outcomes.items():
             request.num_cached += len(nodes)
             if tokens:
                 stats.new_tokens += len(tokens)
                 stats.accepted += len(tokens) - 1
                 request.output += tokens
                 self._outbox.post(request, tokens)
-            for own, likeliest in logprobs:
-                request.logprobs.append(own)
-                request.top_logprobs.append(likeliest)
+            if (rivals := self._sampler.rules[request].rivals) is not None:
+                logprobs, row, path = verified.logprobs[request]
+                logprobs.add_to(request, row, path[: len(tokens)], rivals)
             if error is not None:
                 request.error, ended[request] = error, "error"
             elif stopped or not request.remaining:

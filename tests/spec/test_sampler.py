@@ -36,7 +36,7 @@ SAMPLINGS = [
     Sampling(0.3, min_p=0.05, frequency_penalty=-0.5),
     Sampling(0.6, top_p=0.7),
 ]
-DRAFTERS = ["none", "suffix", "mtp", "mtp tree", "model", "model tree"]
+DRAFTERS = ["none", "suffix", "mtp tree", "model"]
 
 
 def drafter_of(kind, device):
@@ -112,7 +112,10 @@ class Drawing(Drafter):
 def test_rejection_sampling_keeps_the_distribution_with_penalties(parents, device):
     model, sampling = Bigram(device), Sampling(1.2, top_k=5, top_p=0.95, min_p=0.02, **PENALTIES)
     worker = SpecWorker(
-        model, RecurrentCacheManager(model.cache_config, device), Drawing(device, parents)
+        model,
+        RecurrentCacheManager(model.cache_config, device),
+        Drawing(device, parents),
+        graphs=False,
     )
     requests = worker.submit_samples([0], 8, 200, sampling=sampling, seed=0)
     plain = worker.submit([0], 8, sampling=Sampling(0, **PENALTIES))
@@ -136,7 +139,7 @@ def alone(device, number):
     return request.output
 
 
-@pytest.mark.parametrize("kind", DRAFTERS)
+@pytest.mark.parametrize("kind", ["none", "suffix", "mtp", "model tree"])
 def test_a_seed_alone_decides_the_tokens(kind, captures, device, monkeypatch):
     monkeypatch.setattr("hybridstate.spec.scheduler.HEADROOM", 0)
     pages = 4 * (30 + (drafter_of(kind, device) or SuffixDrafter(width=1)).width)

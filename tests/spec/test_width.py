@@ -4,11 +4,13 @@ from itertools import cycle
 
 import numpy as np
 import pytest
+import torch
 
-from hybridstate.spec.width import WidthTuner
+from hybridstate.spec import Drafter
+from hybridstate.spec.width import TRIAL_STEPS, WidthTuner
 from tests.harness.tiny_models import PROMPTS, assert_idle, expected
-from tests.spec.test_sampler import DRAFTERS, new_worker
-from tests.spec.toys import Ahead, counted, counting_worker
+from tests.spec.test_sampler import new_worker
+from tests.spec.toys import Ahead, Counting, counted, counting_worker
 
 #: A simulated step's time at widths 1, 2 and 4, by its rows. Wide steps cost more in a large batch.
 SECONDS = {1: (10, 12, 15.5), 32: (12, 14.5, 18.7), 512: (38, 66, 125)}
@@ -44,6 +46,15 @@ def test_it_follows_a_change_of_acceptance_or_of_batch():
         assert speed > 0.95 * max(fixed.values())
 
 
+@pytest.mark.parametrize("slow_step", [1, 2, 7])
+def test_one_slow_step_does_not_condemn_a_width(slow_step):
+    tuner, widths = WidthTuner(2), []
+    for step in range(40):
+        widths.append(tuner.choose(1))
+        tuner.learn(1, widths[-1], range(widths[-1]), 100 if step == slow_step else 1)
+    assert widths.count(1) == TRIAL_STEPS
+
+
 def test_a_worker_stops_drafting_when_that_is_slower(monkeypatch):
     class Slow(Ahead):
         def draft(self, requests):
@@ -62,7 +73,32 @@ def test_a_worker_stops_drafting_when_that_is_slower(monkeypatch):
     assert worker.stats.drafted < 24
 
 
-@pytest.mark.parametrize("kind", DRAFTERS[1:])
+def test_tokens_that_are_held_back_reach_the_drafter_with_their_own_states(device, monkeypatch):
+    class Checking(Drafter):
+        needs_hidden, seen, calls = True, 0, 0
+
+        def after_accept(self, committed):
+            tokens = [token for run in committed.tokens for token in run]
+            assert committed.hidden[:, 0].tolist() == tokens
+            assert max(map(len, committed.tokens)) <= self.width
+            self.seen, self.calls = self.seen + len(tokens), self.calls + 1
+
+    def forward(model, cache, step, tokens, keep, call=Counting.__call__):
+        states[: len(tokens), 0] = tokens  # As in a graph, each step writes to the same memory.
+        return call(model, cache, step, tokens, keep)[0], states
+
+    states = torch.zeros(64, 1, device=device)
+    monkeypatch.setattr(Counting, "__call__", forward)
+    monkeypatch.setattr(WidthTuner, "choose", lambda tuner, bucket: 1)
+    monkeypatch.setattr("hybridstate.spec.scheduler.HEADROOM", 0)
+    worker = counting_worker(device, Checking(), {"num_pages": 12}, adapt_width=True)
+    requests = [worker.submit([start], 9 + start) for start in (0, 5, 10, 15, 20)]
+    worker.run()
+    assert worker.drafter.seen == sum(len(request.output) - 1 for request in requests)
+    assert worker.stats.preemptions and worker.drafter.calls < worker.stats.steps / 2
+
+
+@pytest.mark.parametrize("kind", ["suffix", "mtp tree", "model"])
 def test_any_widths_give_the_same_tokens_from_warm_graphs(kind, captures, device, monkeypatch):
     places = cycle([0, 0, -1, 1, 0, 0, 0, 0, 0, 0, -2])
     monkeypatch.setattr(WidthTuner, "choose", lambda tuner, bucket: tuner.widths[next(places)])
