@@ -87,6 +87,22 @@ def test_a_frame_pads_and_gives_the_bits_of_a_row_alone(case):
     assert torch.equal(alone.attention[0], together.attention[0][3:11])
 
 
+@triton_cases("attention-only")
+def test_a_long_context_has_the_same_bits_alone_and_among_many(case):
+    # Alone, each of its six segments has a program. Among five rows, they share four programs.
+    driver = TokenDriver(paged(case, 1, page_size=64, num_pages=96, max_requests=128))
+    driver.plant("a", text(5130))
+    driver.allocate(*"bcde")
+    rows = [Verify("a", 8, TREE), *(Verify(name, 1) for name in "bcde")]
+    trial = driver.begin(rows, tokens={"a": text(8, 1)})
+    together = driver.forward(trial.step, list(map(driver.upload, trial.inputs)))
+    driver.judge(trial, together)
+    driver.cache.abort(trial.step)
+    inputs = list(map(driver.upload, driver.inputs(text(8, 1))))
+    alone = driver.forward(driver.cache.begin_step(rows[:1]), inputs)
+    assert torch.equal(alone.attention[0], together.attention[0][:8])
+
+
 @cases("attention-only")
 def test_strided_inputs_and_out(case):
     driver = TokenDriver(cache := paged(case))

@@ -2,6 +2,8 @@
 
 A program serves the query heads of one KV head together: its tile's rows are (token, head) pairs.
 A window's context is cut into segments, by its own length alone, which run in parallel.
+Segment s belongs to group `s % groups`. Results are merged in order within a group, then across
+groups. So the bits are the same whether a launch has a program for each segment or for each group.
 """
 
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from hybridstate.kernels.gpu.views import View, element
 
 #: Fewer tokens than this are not worth a program of their own.
 LEAST_SEGMENT = tl.constexpr(256)
+#: A group takes a second segment only once each has this many tokens, since a merge has a cost.
+FULL_SEGMENT = tl.constexpr(1024)
 #: Below any score, but finite, so that a query that has seen nothing yet makes no NaN.
 LOWEST = tl.constexpr(-1e30)
 WINDOW = tl.constexpr(table.VERIFY | table.EXTEND)
@@ -47,6 +51,22 @@ class Pages(NamedTuple):
     value_page: int
     page_table: Any
     table_row: int
+
+
+class Cut(NamedTuple):
+    """The most segments of a context, and their groups. Both follow from the config alone."""
+
+    most: Any
+    groups: Any
+
+
+class Tile(NamedTuple):
+    """A program's queries, each one's position, and how they see and weigh the keys."""
+
+    queries: Any
+    position: Any
+    window: Any
+    scale: Any
 
 
 @triton.jit
@@ -149,11 +169,57 @@ def _absorb(sums: tl.tuple, scores: tl.tensor, visible: tl.tensor, values: tl.te
 
 
 @triton.jit
-def _segments(row: Row, window: tl.tensor, splits: tl.tensor) -> tl.tuple:
+def _no_sums(tile: Tile) -> tl.tuple:
+    nothing = tl.zeros(tile.position.shape, tl.float32)
+    return tl.zeros(tile.queries.shape, tl.float32), nothing + LOWEST, nothing
+
+
+@triton.jit
+def _absorb_context(
+    pages: Pages, layer: tl.tensor, row: Row, head: tl.tensor, tile: Tile, begin: tl.tensor,
+    end: tl.tensor, C: tl.constexpr, BN: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The sums over the request's entries from `begin` to `end`."""
+    sums = _no_sums(tile)
+    for block in range(begin, end, BN):
+        index = block + tl.arange(0, BN)
+        keys, values = _load_block(pages, layer, row, index, index < end, head, C)
+        distance = tile.position[:, None] - index[None, :]
+        visible = (distance >= 0) & (distance < tile.window) & (index < end)[None, :]
+        sums = _absorb(sums, _dot(tile.queries, tl.trans(keys), None) * tile.scale, visible, values)
+    return sums
+
+
+@triton.jit
+def _absorb_window(
+    sums: tl.tuple, pages: Pages, layer: tl.tensor, row: Row, head: tl.tensor, tile: Tile,
+    lineage: tl.tensor, stop: tl.tensor, C: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Add the window's own nodes before `stop`."""
+    for block in tl.range(0, stop, 16, num_stages=1):
+        other = block + tl.arange(0, 16)
+        keys, values = _load_block(pages, layer, row, row.position + other, other < stop, head, C)
+        _, depth = _lineage(row, other, other < stop)
+        related = lineage[:, None] >> other[None, :] & 1 != 0
+        related &= tile.position[:, None] - (row.position + depth)[None, :] < tile.window
+        # A zero share does not stop NaN, so it moves from the value to the masked score.
+        finite = is_finite(widen(values))
+        spoilt = tl.min(finite.to(tl.int32), 1) == 0
+        scores = _dot(tile.queries, tl.trans(keys), None) * tile.scale
+        scores = tl.where(spoilt[None, :], float("nan"), scores)
+        sums = _absorb(sums, scores, related, tl.where(finite, values, tl.zeros_like(values)))
+    return sums
+
+
+@triton.jit
+def _segments(row: Row, window: tl.tensor, cut: Cut) -> tl.tuple:
     """Where a window's context begins, the size of its segments, and their number."""
     begin = tl.maximum(row.position - window + 1, 0)
-    size = tl.maximum(tl.cdiv(row.position - begin, splits * 64) * 64, LEAST_SEGMENT)
-    return begin, size, tl.maximum(tl.cdiv(row.position - begin, size), 1)
+    length = row.position - begin
+    size = tl.minimum(tl.cdiv(length, cut.groups), FULL_SEGMENT)
+    size = tl.maximum(tl.maximum(size, tl.cdiv(length, cut.most)), LEAST_SEGMENT)
+    size = tl.cdiv(size, 64) * 64
+    return begin, size, tl.maximum(tl.cdiv(length, size), 1)
 
 
 @triton.jit
@@ -161,18 +227,38 @@ def _partial(
     partials: tl.tensor, node: tl.tensor, head: tl.tensor, split: tl.tensor, splits: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A segment's result for this program's row: weighted sum, peak, weight, and padding."""
+    """One split's result for this program's row: weighted sum, peak, weight, and padding."""
     place = node.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
     return partials + ((place * C.kv_heads * C.group + head) * splits + split) * (C.dim + 4)
+
+
+@triton.jit
+def _load_partial(partial: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    channel = tl.arange(0, C.BD)[None, :]
+    total = tl.load(partial[:, None] + channel, exists[:, None] & (channel < C.dim), 0.0)
+    return (
+        total,
+        tl.load(partial + C.dim, exists, LOWEST),
+        tl.load(partial + C.dim + 1, exists, 0.0),
+    )
+
+
+@triton.jit
+def _merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
+    """The sums over two segments, whatever the layout. Merging with no sums changes nothing."""
+    peak = tl.maximum(earlier[1], later[1])
+    old, new = tl.exp2(earlier[1] - peak), tl.exp2(later[1] - peak)
+    total = earlier[0] * old[:, None] + later[0] * new[:, None]
+    return total, peak, earlier[2] * old + later[2] * new
 
 
 @kernel
 def attend(
     rows: View, count: tl.int32, pages: Pages, layer: tl.int32, q: View, out: View,
-    partials: tl.tensor, scale: tl.float32, window: tl.int32, splits: tl.int32, C: tl.constexpr,
+    partials: tl.tensor, scale: tl.float32, window: tl.int32, cut: Cut, C: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, SPAN: tl.constexpr, PROMPTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile of up to `SPAN` tokens: a chunk of a prompt, or a window with a segment of context."""
+    """A tile of up to `SPAN` tokens: a chunk of a prompt, or a window with a split of context."""
     head, first_pair = tl.program_id(1) % C.kv_heads, tl.program_id(1) // C.kv_heads * BM
     if PROMPTS:  # the longest work starts first
         row, chunk = find_row(
@@ -182,8 +268,8 @@ def attend(
     else:
         row, offset = load_row(rows, tl.program_id(0)), 0
         served = row.kind & WINDOW != 0
-    begin, size, segments = _segments(row, window, splits)
-    split, start = tl.program_id(2), row.position
+    begin, size, segments = _segments(row, window, cut)
+    split, splits, start = tl.program_id(2), tl.num_programs(2), row.position
     first_node, stop = offset + first_pair // C.group, tl.minimum(row.width, offset + SPAN)
     if (served == 0) | (first_node >= stop) | (split >= segments):
         return
@@ -194,36 +280,21 @@ def attend(
     inside = live[:, None] & (channel < C.dim)
     queries = tl.load(_at(q, token, query_head[:, None], channel, C), inside, 0.0)
     if PROMPTS:
-        depth = node
         begin = tl.maximum(start + first_node - window + 1, 0)
         end = start + tl.minimum(stop, offset + (first_pair + BM - 1) // C.group + 1)
+        tile = Tile(queries, start + node, window, scale)
+        sums = _absorb_context(pages, layer, row, head, tile, begin, end, C, BN)
     else:
         lineage, depth = _lineage(row, node, live)
-        begin += split * size
-        end = tl.minimum(begin + size, start)
-
-    nothing = tl.zeros((BM,), tl.float32)
-    sums = tl.zeros(queries.shape, tl.float32), nothing + LOWEST, nothing
-    for block in range(begin, end, BN):
-        index = block + tl.arange(0, BN)
-        keys, values = _load_block(pages, layer, row, index, index < end, head, C)
-        distance = (start + depth)[:, None] - index[None, :]
-        visible = (distance >= 0) & (distance < window) & (index < end)[None, :]
-        sums = _absorb(sums, _dot(queries, tl.trans(keys), None) * scale, visible, values)
-
-    if not PROMPTS:  # the window's own tokens belong to the last segment
-        for block in tl.range(0, tl.where(split == segments - 1, stop, 0), 16, num_stages=1):
-            other = block + tl.arange(0, 16)
-            own_keys, own = _load_block(pages, layer, row, start + other, other < stop, head, C)
-            _, other_depth = _lineage(row, other, other < stop)
-            related = lineage[:, None] >> other[None, :] & 1 != 0
-            related &= depth[:, None] - other_depth[None, :] < window
-            # A zero share does not stop NaN, so it moves from the value to the masked score.
-            finite = is_finite(widen(own))
-            spoilt = tl.min(finite.to(tl.int32), 1) == 0
-            scores = _dot(queries, tl.trans(own_keys), None) * scale
-            scores = tl.where(spoilt[None, :], float("nan"), scores)
-            sums = _absorb(sums, scores, related, tl.where(finite, own, tl.zeros_like(own)))
+        tile = Tile(queries, start + depth, window, scale)
+        earlier, sums = _no_sums(tile), _no_sums(tile)
+        for segment in range(split, segments, splits):
+            earlier, first = _merge(earlier, sums), begin + segment * size
+            end = tl.minimum(first + size, start)
+            sums = _absorb_context(pages, layer, row, head, tile, first, end, C, BN)
+        # The window's own tokens belong to the last segment.
+        own = tl.where(split == (segments - 1) % splits, stop, 0)
+        sums = _merge(earlier, _absorb_window(sums, pages, layer, row, head, tile, lineage, own, C))
         if segments > 1:
             partial = _partial(partials, node, query_head, split, splits, C)
             tl.store(partial[:, None] + channel, sums[0], inside)
@@ -236,22 +307,22 @@ def attend(
 
 @kernel
 def join_segments(
-    rows: View, out: View, partials: tl.tensor, window: tl.int32, splits: tl.int32,
-    C: tl.constexpr, MOST_SPLITS: tl.constexpr,
+    rows: View, out: View, partials: tl.tensor, window: tl.int32, cut: Cut, splits: tl.int32,
+    C: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head, node = load_row(rows, tl.program_id(0)), tl.program_id(1), tl.program_id(2)
-    _, _, segments = _segments(row, window, splits)
+    _, _, segments = _segments(row, window, cut)
     if (row.kind & WINDOW == 0) | (node >= row.width) | (segments == 1):
         return
-    split, channel = tl.arange(0, MOST_SPLITS), tl.arange(0, C.BD)
-    used, inside = split < segments, channel < C.dim
-    partial = _partial(partials, node, head, split, splits, C)
-    peak = tl.load(partial + C.dim, used, LOWEST)
-    fade = tl.exp2(peak - tl.max(peak, 0))
-    weight = tl.sum(tl.load(partial + C.dim + 1, used, 0.0) * fade, 0)
-    total = tl.load(partial[:, None] + channel[None, :], used[:, None] & inside[None, :], 0.0)
-    result = tl.sum(total * fade[:, None], 0) / weight
-    tl.store(_at(out, row.first + node, head, channel, C), narrow(result, C.dtype), inside)
+    group, channel, written = tl.arange(0, GROUPS), tl.arange(0, C.BD), tl.minimum(segments, splits)
+    sums = _load_partial(_partial(partials, node, head, group, splits, C), group < written, C)
+    for first in range(GROUPS, written, GROUPS):
+        partial = _partial(partials, node, head, first + group, splits, C)
+        sums = _merge(sums, _load_partial(partial, first + group < written, C))
+    fade = tl.exp2(sums[1] - tl.max(sums[1], 0))
+    result = tl.sum(sums[0] * fade[:, None], 0) / tl.sum(sums[2] * fade, 0)
+    at = _at(out, row.first + node, head, channel, C)
+    tl.store(at, narrow(result, C.dtype), channel < C.dim)
 
 
 @kernel

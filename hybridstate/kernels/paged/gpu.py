@@ -5,6 +5,7 @@ import math
 import torch
 
 from hybridstate.config import CacheConfig
+from hybridstate.kernels import hardware
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
 from hybridstate.kernels.gpu.launch import DTYPES, launch
@@ -14,29 +15,40 @@ from hybridstate.kernels.rows import Rows
 from hybridstate.memory import pages_per_request, prompt_chunk
 
 Tensor = torch.Tensor
-MOST_SPLITS = 16
+#: One long request is cut for this many programs, which is two for each processor of an H100.
+PROGRAMS = 256
+#: Rows times splits that a launch may take scratch memory for, unless that is under four a row.
+SCRATCH_SPLITS = 512
 
 
 def _block(size: int, most: int = 2**30) -> int:
     return min(max(1 << (size - 1).bit_length(), 16), most)
 
 
-def _splits(config: CacheConfig, window: int) -> int:
-    """The most segments of a context: many where there are too few rows to fill the GPU."""
+def _cut(config: CacheConfig, kv_heads: int) -> attention.Cut:
+    most = _block(PROGRAMS // kv_heads, 128)
+    groups = min(max(SCRATCH_SPLITS // config.max_requests, 4), 16)
+    return attention.Cut(most, 1 << groups.bit_length() - 1)
+
+
+def _splits(config: CacheConfig, cut: attention.Cut, count: int, window: int) -> int:
+    """The programs for a row's context: one for each segment if rows are few, or for each group."""
     longest = min(pages_per_request(config) * config.page_size, window)
     useful = -(-longest // attention.LEAST_SEGMENT.value)
-    return min(max(512 // config.max_requests, 4), MOST_SPLITS, useful)
+    return min(cut.most if count * cut.most <= SCRATCH_SPLITS else cut.groups, useful)
 
 
-def _tiles(dtype: torch.dtype, dim: int, pairs: int, prompts: bool) -> dict[str, int]:
-    """Sized for 99 KB of shared memory, as on smaller GPUs. Only unaligned prompts spill."""
+def _tiles(dtype: torch.dtype, dim: int, pairs: int, prompts: bool, roomy: bool) -> dict[str, int]:
+    """Sized for 99 KB of shared memory, as on smaller GPUs, unless the GPU is `roomy`."""
     if dtype == torch.float32:
         rows, keys, warps = 16, 16, 8 if dim > 64 else 4
     elif dim > 128:
         rows, keys, warps = _block(pairs, 64 if prompts else 32), 32, 4
     else:
         rows, keys, warps = _block(pairs, 64), 64, 4
-    return {"BM": rows, "BN": keys, "num_warps": warps, "num_stages": 3}
+    # Looking up a page takes half the stages, so it takes five to fetch two blocks ahead.
+    stages = 5 if roomy and not prompts and dtype != torch.float32 else 3
+    return {"BM": rows, "BN": keys, "num_warps": warps, "num_stages": stages}
 
 
 def _pages(buffers: Buffers) -> attention.Pages:
@@ -70,14 +82,15 @@ def attend(
     config, (tokens, heads, dim), count = buffers.config, out.shape, rows.table.shape[0]
     C = _sizes(buffers, heads // inputs[1].shape[1], aligned(*inputs, out))
     q, k, v, result = map(view, (*inputs, out))
-    where = (view(rows.table), count, _pages(buffers), layer)
+    where, cut = (view(rows.table), count, _pages(buffers), layer), _cut(config, C.kv_heads)
+    roomy = hardware.describe(buffers.device).is_roomy
 
     def run_tiles(programs: int, span: int, splits: int, partials: Tensor | None) -> None:
-        tiles = _tiles(config.dtype, dim, span * C.group, prompts=partials is None)
+        tiles = _tiles(config.dtype, dim, span * C.group, partials is None, roomy)
         grid = (programs, C.kv_heads * -(-span * C.group // tiles["BM"]), splits)
         launch(
             buffers, attention.attend, grid, *where, q, result, partials, scale * math.log2(math.e),
-            window, splits, C, SPAN=span, PROMPTS=partials is None, **tiles,
+            window, cut, C, SPAN=span, PROMPTS=partials is None, **tiles,
         )  # fmt: skip
 
     launch(buffers, attention.append, (tokens, C.kv_heads), *where, k, v, result, C, num_warps=1)
@@ -85,14 +98,14 @@ def attend(
         chunk = prompt_chunk(config)
         run_tiles(tokens // chunk + rows.num_prompts, chunk, 1, None)
     if rows.kinds & (table.VERIFY | table.EXTEND):
-        width, splits = config.max_width, _splits(config, window)
+        width, splits = config.max_width, _splits(config, cut, count, window)
         size = count * width * heads * splits * (dim + 4) if splits > 1 else 1
         partials = torch.empty(size, dtype=torch.float32, device=out.device)
         run_tiles(count, width, splits, partials)
         if splits > 1:
             launch(
                 buffers, attention.join_segments, (count, heads, width), where[0], result, partials,
-                window, splits, C, MOST_SPLITS, num_warps=2,
+                window, cut, splits, C, cut.groups, num_warps=max(cut.groups // 4, 2),
             )  # fmt: skip
 
 
