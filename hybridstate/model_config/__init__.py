@@ -7,10 +7,10 @@ import torch
 
 from hybridstate.errors import ConfigError
 from hybridstate.model_config.agreement import require_agreement
-from hybridstate.model_config.families import describe
+from hybridstate.model_config.families import Geometry, describe
 from hybridstate.model_config.fields import Fields, ModelSource, load
 
-__all__ = ["DTYPE_NAMES", "ModelSource", "read_model"]
+__all__ = ["DTYPE_NAMES", "ModelSource", "read_model", "why_no_attention"]
 
 DTYPE_NAMES = {
     "bfloat16": torch.bfloat16,
@@ -34,9 +34,7 @@ def read_model(source: ModelSource, options: Mapping[str, Any]) -> dict[str, Any
     label, values = load(source)
     try:
         levels = _levels(Fields(values))
-        # A wrapper's text config may leave out its own model_type.
-        named = next((level for level in levels if level.has("model_type")), levels[-1])
-        model = describe(named.text("model_type"), levels[0])
+        model = _geometry(levels)
         require_agreement(model, options)
         arguments: dict[str, Any] = {name: getattr(model, name) for name in _GEOMETRY_FIELDS}
         for option, names in _DTYPE_FIELDS.items():
@@ -45,6 +43,17 @@ def read_model(source: ModelSource, options: Mapping[str, Any]) -> dict[str, Any
     except ConfigError as error:
         raise ConfigError(f"{label}: {error}") from None
     return {**arguments, **options}
+
+
+def why_no_attention(source: ModelSource) -> str | None:
+    """Why `read_model` gives no attention for a model that has some, as a clause."""
+    return _geometry(_levels(Fields(load(source)[1]))).obstacle
+
+
+def _geometry(levels: list[Fields]) -> Geometry:
+    # A wrapper's text config may leave out its own model_type.
+    named = next((level for level in levels if level.has("model_type")), levels[-1])
+    return describe(named.text("model_type"), levels[0])
 
 
 def _levels(top: Fields) -> list[Fields]:

@@ -162,7 +162,7 @@ def _bailing(model: Fields) -> KimiDelta:
         model.size("linear_num_heads", "num_attention_heads"),
         head_dim,
         head_dim,
-        model.size("short_conv_kernel_size"),
+        model.size("linear_conv_kernel_dim", "short_conv_kernel_size"),
         model.number("kda_lower_bound") if model.flag("kda_safe_gate") else None,
     )
 
@@ -200,6 +200,8 @@ def _granite_attention(model: Fields, where: list[int]) -> Attention:
 def _zamba2_attention(model: Fields, where: list[int]) -> Attention:
     # It attends over the hidden state joined to the embedding, but scales for one of them.
     head_dim = 2 * model.size("hidden_size") // model.size("num_attention_heads")
+    if model.has("attention_head_dim"):
+        head_dim = model.size("attention_head_dim")
     attention = Attention(where, _kv_heads(model), head_dim)
     return replace(attention, scale=(head_dim / 2) ** -0.5)
 
@@ -287,6 +289,8 @@ class Geometry:
     #: The numbers of the layers that have the mixer.
     layers: list[int]
     attention: Attention | None
+    #: Why `attention` is None although some layers attend.
+    obstacle: str | None
 
 
 def describe(model_type: str, model: Fields) -> Geometry:
@@ -306,20 +310,24 @@ def describe(model_type: str, model: Fields) -> Geometry:
         if family.mixer is None:
             raise ConfigError(f"layer {recurrent[0]} is recurrent, but {model_type} has no mixer")
         mixer = family.mixer(model)
-    return Geometry(kinds, mixer, recurrent, _describe_attention(family, model, kinds))
-
-
-def _describe_attention(family: Family, model: Fields, kinds: list[Kind]) -> Attention | None:
-    """The model's attention, or None if no one `Attention` is true of every such layer."""
     attending = {
         layer: rest for layer, kind in enumerate(kinds) if (rest := kind & ~Kind.RECURRENT)
     }
-    found = set(attending.values())
-    if family.attention is None or found not in ({Kind.FULL}, {Kind.SLIDING}):
-        return None
+    found, attention = set(attending.values()), None
+    obstacle = _obstacle(family, model, found) if found else None
+    if found and not obstacle and family.attention:
+        attention = family.attention(model, list(attending))
+        if found == {Kind.SLIDING}:
+            attention = replace(attention, sliding_window=model.size("sliding_window"))
+    return Geometry(kinds, mixer, recurrent, attention, obstacle)
+
+
+def _obstacle(family: Family, model: Fields, found: set[Kind]) -> str | None:
+    """Why no one `Attention` is true of every layer that attends, in the ways `found`."""
+    if Kind.SPARSE in found or (family.attention is None and family.mixer):
+        return "its attention is sparse"
+    if found not in ({Kind.FULL}, {Kind.SLIDING}):
+        return "it mixes windowed attention with full attention"
     if model.get("is_causal") is False or model.get("use_bidirectional_attention") is True:
-        return None
-    attention = family.attention(model, list(attending))
-    if found == {Kind.SLIDING}:
-        return replace(attention, sliding_window=model.size("sliding_window"))
-    return attention
+        return "attention must be causal"
+    return None
