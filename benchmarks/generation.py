@@ -116,7 +116,7 @@ class Benchmark:
         before = following(torch.arange(len(embedding), device=options.device), CYCLE - 1)
         output_layer = torch.index_select(embedding, 0, before, out=self.model.lm_head.weight.data)
         output_layer.mul_(4 / config.hidden_size)  # The right token wins by far, also in sampling.
-        self.head = MTPHead(self.model)
+        self.head = MTPHead(self.model, compile=options.compile)
 
     def prompts(self, batch):
         starts = torch.arange(batch)[:, None] * CYCLE % self.model.config.vocab_size
@@ -136,6 +136,7 @@ class Benchmark:
             None if method == "plain" else drafter,
             max_tokens=options.prompt_tokens + limit,
             max_requests=batch,
+            compile=options.compile,
             max_width=width,
             max_step_tokens=PROMPTS_AT_ONCE * options.prompt_tokens + batch * width,
             rollback="snapshot" if method == "snapshot" else "ring",
@@ -324,6 +325,7 @@ def parse():
     add("--batches", type=int, nargs="+", help="1 32 128")
     add("--suites", nargs="+", choices=SUITES, default=SUITES[:1])
     add("--methods", nargs="+", choices=METHODS, default=METHODS)
+    add("--compile", action="store_true", help="fuse our methods' elementwise work")
     add("--prompt-tokens", type=int, default=128)
     add("--steps", type=int, default=24, help="timed steps in a cell")
     add("--depth", type=int, default=3, help="draft tokens in a row")

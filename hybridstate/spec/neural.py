@@ -14,7 +14,14 @@ from torch import Tensor
 
 from hybridstate.config import MAX_LENGTH, MAX_WIDTH, CacheConfig
 from hybridstate.errors import ConfigError, whole_number
-from hybridstate.managers import Extend, HybridCacheManager, Offloaded, Step, Verify
+from hybridstate.managers import (
+    Extend,
+    HybridCacheManager,
+    Offloaded,
+    RecurrentCacheManager,
+    Step,
+    Verify,
+)
 from hybridstate.pools.staging import upload
 from hybridstate.spec.drafter import Committed, Draft, Drafter
 from hybridstate.spec.model import Model, MTPLayers
@@ -44,7 +51,7 @@ class _Runs(DraftNodes):
 class NeuralDrafter(Drafter):
     """A network has one or more stages, and each request has a sequence in the cache for each."""
 
-    cache: HybridCacheManager
+    cache: RecurrentCacheManager
 
     def __init__(
         self, network: Model | MTPLayers, stages: int, depth: int, top_k: int, width: int | None
@@ -88,7 +95,8 @@ class NeuralDrafter(Drafter):
             num_checkpoints=target.num_checkpoints * self._stages,
             checkpoint_interval=interval and max(interval, width),
         )
-        self.cache = HybridCacheManager(config, worker.cache.device)
+        manager = HybridCacheManager if config.attention else RecurrentCacheManager
+        self.cache = manager(config, worker.cache.device)
         # MTP layers use the target's embedding and output layer, so its changes count too.
         self._watches = [self._watch, watch_of(worker.model)]
         # A watch that the target keeps is the worker's too, and is up to date in every step.

@@ -68,6 +68,61 @@ GRANITE = COMMON | {
     "logits_scaling": 2.0,
     "residual_multiplier": 0.8,
 }
+BAMBA = COMMON | {
+    "num_hidden_layers": 3,
+    "attn_layer_indices": [1],
+    "mamba_n_heads": 4,
+    "mamba_d_state": 16,
+    "mamba_n_groups": 2,
+    "mamba_chunk_size": 32,
+}
+FALCON = {name: value for name, value in BAMBA.items() if name != "attn_layer_indices"} | {
+    "num_hidden_layers": 2,
+    "mamba_d_ssm": 128,
+    "head_dim": 32,
+    "ssm_in_multiplier": 1.3,
+    "ssm_multipliers": [0.8, 1.2, 1.4, 1.1, 0.6],
+    "ssm_out_multiplier": 1.5,
+    "attention_in_multiplier": 0.9,
+    "attention_out_multiplier": 0.7,
+    "key_multiplier": 0.6,
+    "mlp_multipliers": [0.8, 1.1],
+    "embedding_multiplier": 0.5,
+    "lm_head_multiplier": 2.0,
+}
+ZAMBA = COMMON | {
+    "num_hidden_layers": 3,
+    "layers_block_type": ["hybrid", "mamba", "hybrid"],
+    "n_mamba_heads": 4,
+    "mamba_d_state": 16,
+    "mamba_ngroups": 2,
+    "adapter_rank": 8,
+    "tie_word_embeddings": False,
+    "chunk_size": 32,
+}
+MAMBA2 = {name: value for name, value in COMMON.items() if "heads" not in name} | {
+    "num_hidden_layers": 2,
+    "num_heads": 4,
+    "head_dim": 32,
+    "state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 32,
+}
+LATENT = COMMON | {
+    "num_hidden_layers": 3,
+    "layer_types": QWEN["layer_types"],
+    "mlp_layer_types": ["dense"] * 3,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 1,
+    "topk_group": 1,
+}
 PLAIN = COMMON | {"num_hidden_layers": 1, "head_dim": 32}
 WINDOWED = PLAIN | {"sliding_window": 20}
 SWITCHED = WINDOWED | {"use_sliding_window": True, "max_window_layers": 0}
@@ -95,6 +150,17 @@ MODELS = ATTENTION_ONLY | {
     "qwen3_next": ("Qwen3NextForCausalLM", QWEN | EXPERTS),
     "nemotron_h": ("NemotronHForCausalLM", NEMOTRON),
     "granite": ("GraniteMoeHybridForCausalLM", GRANITE),
+    "olmo_hybrid": ("OlmoHybridForCausalLM", QWEN),
+    "bamba": ("BambaForCausalLM", BAMBA),
+    "falcon_h1": ("FalconH1ForCausalLM", FALCON),
+    "zamba2": ("Zamba2ForCausalLM", ZAMBA),
+    "mamba2": ("Mamba2ForCausalLM", MAMBA2),
+    "kimi_linear": (
+        "KimiLinearForCausalLM",
+        LATENT | {"linear_num_heads": 4, "linear_head_dim": 16},
+    ),
+    "ling": ("BailingHybridForCausalLM", LATENT | {"head_dim": 16, "kda_lower_bound": -0.2}),
+    "lara_mini": ("LaraMiniForCausalLM", QWEN | EXPERTS | {"tie_word_embeddings": False}),
 }
 _chance = torch.Generator().manual_seed(0)
 PROMPTS = [torch.randint(256, (n,), generator=_chance).tolist() for n in (1, 2, 63, 300)]
@@ -124,13 +190,17 @@ def tiny_model(family, device="cpu"):
 
 def variant(family, **changes):
     name, options = MODELS[family]
-    kind = getattr(transformers, name)
+    if (kind := getattr(transformers, name, None)) is None:
+        pytest.skip(f"this transformers has no {name}")
     torch.manual_seed(0)
     return randomise(kind(kind.config_class(**copy.deepcopy(options | changes)))).eval()
 
 
 def greedy(model, prompts, count, **options):
     """transformers' own tokens."""
+    if len(prompts) > 1 and model.config.model_type == "falcon_h1":
+        # transformers 5.17 decodes a batch of this family wrongly.
+        return [greedy(model, [prompt], count, **options)[0] for prompt in prompts]
     longest = max(map(len, prompts))
     padded = torch.tensor([[-1] * (longest - len(p)) + p for p in prompts], device=model.device)
     output = model.generate(
@@ -158,12 +228,13 @@ def sibling(model):
 
 
 @torch.no_grad()
-def tiny_head(family, device, num_layers=1):
+def tiny_head(family, device, num_layers=1, **options):
     """MTP layers that lean on the newest token, as the target does, and so are sometimes right."""
+    model = tiny_model(family)  # Building it sets the seed.
     torch.manual_seed(2)
-    weights = randomise(MTPHead(tiny_model(family), num_layers)).state_dict()
+    weights = randomise(MTPHead(model, num_layers)).state_dict()
     weights["fc.weight"][:, :64] += 5 * torch.eye(64)
-    head = MTPHead(tiny_model(family, device), num_layers)
+    head = MTPHead(tiny_model(family, device), num_layers, **options)
     head.load_state_dict(weights)
     return head
 
@@ -174,7 +245,5 @@ def assert_idle(worker):
         if (held := getattr(holder, "cache", None)) is not None:
             held.check()
             assert not held.requests
-            assert (held.free_slots, held.free_pages) == (
-                held.config.num_slots,
-                held.config.num_pages,
-            )
+            assert held.free_slots == held.config.num_slots
+            assert not held.config.attention or held.free_pages == held.config.num_pages

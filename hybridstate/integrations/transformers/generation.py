@@ -13,14 +13,14 @@ from hybridstate.integrations.transformers.model import require_same_layers, unw
 from hybridstate.integrations.transformers.prompts import as_list, read_prompts
 from hybridstate.integrations.transformers.request_options import REQUEST_OPTIONS, for_each_prompt
 from hybridstate.integrations.transformers.taps import TappedModel
-from hybridstate.managers import HybridCacheManager
+from hybridstate.managers import HybridCacheManager, RecurrentCacheManager
 from hybridstate.spec import Drafter, Request, Sampling, SpecWorker, Stats
 from hybridstate.spec.drafter import drafter_width
 from hybridstate.spec.scheduler import reach
 from hybridstate.spec.worker import MAX_SAMPLES
 
 DEFAULT_NEW_TOKENS = 128
-_WORKER_OPTIONS = {"max_tokens", "graphs", "adapt_width"}
+_WORKER_OPTIONS = {"max_tokens", "graphs", "adapt_width", "compile"}
 _USE_SAMPLING = "pass sampling=Sampling(temperature, top_k=, top_p=, ...), from hybridstate.spec"
 #: Options that transformers and vLLM have, and what does their job here.
 _COUNTERPARTS = {
@@ -51,6 +51,7 @@ def make_worker(
     sampling: Sampling | None = None,
     seed: int | None = None,
     graphs: bool = True,
+    compile: bool = False,
     **cache_options: Any,
 ) -> SpecWorker:
     """A worker for `model` on a new cache, with pages for `max_tokens` in each request.
@@ -59,7 +60,7 @@ def make_worker(
     `CacheConfig`, with 8 for `max_requests` and the drafter's width for `max_width`.
     """
     _check_options(cache_options)
-    cached, width = TappedModel(model), drafter_width(drafter)
+    cached, width = TappedModel(model, compile=compile), drafter_width(drafter)
     defaults: dict[str, Any] = {"max_requests": 8, "max_width": width}
     config = replace(cached.cache_config, **defaults | cache_options)
     require_same_layers(config, cached.cache_config)
@@ -70,7 +71,9 @@ def make_worker(
     if stop_tokens is None:
         settings = getattr(model, "generation_config", cached.source.generation_config)
         stop_tokens = as_list(settings.eos_token_id)
-    cache = HybridCacheManager(config, cached.device)
+    cache = (HybridCacheManager if config.attention else RecurrentCacheManager)(
+        config, cached.device
+    )
     return SpecWorker(
         cached,
         cache,

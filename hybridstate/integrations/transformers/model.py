@@ -1,5 +1,6 @@
 """A transformers model whose state lives in our cache."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,9 +11,13 @@ from transformers import PreTrainedModel
 
 from hybridstate.config import CacheConfig
 from hybridstate.errors import ConfigError, StepError
-from hybridstate.integrations.transformers.layers import ATTENTION, FAMILIES, StepContext
+from hybridstate.integrations.transformers.layers import ATTENTION, STAND_INS, StepContext
 from hybridstate.integrations.transformers.mirror import mirror
+from hybridstate.integrations.transformers.regions import compile_decoder
+from hybridstate.kernels.paged import MAX_HEAD_DIM
 from hybridstate.managers import Step
+from hybridstate.mixers import Attention, Mamba2
+from hybridstate.model_config import why_no_attention
 from hybridstate.pools.staging import capturing
 from hybridstate.spec.ambient import autocast_for
 from hybridstate.spec.watch import ModelWatch
@@ -24,10 +29,12 @@ _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 class CachedModel:
     """A `hybridstate.spec.Model` that runs `model` as it is at each call, and never changes it.
 
-    `model` may be a `PeftModel`, or compiled. It runs in evaluation mode, and uncompiled.
+    `model` may be a `PeftModel`, or compiled. It runs in evaluation mode, and uncompiled unless
+    `compile` is True: then `torch.compile` fuses the elementwise work in each kind of layer.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, compile: bool = False) -> None:
+        self._compile = flag("compile", compile)
         #: The transformers model itself, without any wrapper.
         self.source = unwrap(model)
         self.cache_config = self._described = describe(self.source)
@@ -65,12 +72,14 @@ class CachedModel:
             if cache.config is not self._checked_config:
                 require_same_layers(cache.config, self.cache_config)
                 self._checked_config = cache.config
-        context = StepContext(cache, step)
+        context, positions = StepContext(cache, step), cache.positions(step)
+        if self._compile:
+            tokens, positions = context.at_least_two(tokens, positions)
         with autocast_for(cache):
             output = self._model(
                 input_ids=tokens[None],
-                position_ids=cache.positions(step)[None],
-                attention_mask=_NO_MASKS,
+                position_ids=positions[None],
+                attention_mask=context if self._drops_keywords else _NO_MASKS,
                 use_cache=False,
                 return_dict=True,
                 logits_to_keep=keep,
@@ -97,17 +106,41 @@ class CachedModel:
         decoder = model.get_decoder()
         decoder.config.output_router_logits = False
         decoder.register_forward_hook(_keep_hidden, with_kwargs=True)
-        for layer in self.cache_config.layers:
-            name, stand_in = FAMILIES[family(model)]
-            block = decoder.layers[layer]
-            block = getattr(block, "_orig_mod", block)
-            mixer = getattr(block, name)
-            setattr(block, name, stand_in(getattr(mixer, "_orig_mod", mixer), layer))
+        self._drops_keywords = family(model) == "mamba2"
+        if self._drops_keywords:
+            decoder.register_forward_pre_hook(_take_context_from_mask, with_kwargs=True)
+        for layer, path in _mixer_paths(decoder).items():
+            stand_in = STAND_INS[family(model)](decoder.layers.get_submodule(path), layer)
+            decoder.layers.set_submodule(path.removesuffix("._orig_mod"), stand_in)
+        for layer, block in enumerate(decoder.layers):
+            if hasattr(block, "shared_transformer"):  # Zamba2 numbers all its attention -1.
+                block.shared_transformer.self_attn.layer_idx = layer
+        if self._compile:
+            compile_decoder(decoder)
         self._model, self._layout = model, self.watch.layout
 
 
+def _mixer_paths(decoder: Any) -> dict[int, str]:
+    """The recurrent layers' mixers within `decoder.layers`. In every family they hold a conv1d."""
+    names = (name for name, _ in decoder.layers.named_modules(remove_duplicate=False))
+    paths = [name.removesuffix(".conv1d") for name in names if name.endswith(".conv1d")]
+    return {int(path.split(".")[0]): path for path in paths}
+
+
+def _take_context_from_mask(decoder: object, args: object, kwargs: dict[str, Any]) -> None:
+    """Mamba2 hands its decoder the mask, but in transformers 5.17 no keyword of ours."""
+    kwargs.update(hybridstate=kwargs["attention_mask"], attention_mask=None)
+
+
 def _keep_hidden(decoder: object, args: object, kwargs: dict[str, Any], output: Any) -> None:
-    kwargs["hybridstate"].hidden = output[0][0]
+    context = kwargs["hybridstate"]
+    context.hidden = output[0][0, : context.step.num_tokens]
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be True or False, not {value!r}")
+    return value
 
 
 def family(model: Any) -> str:
@@ -159,18 +192,9 @@ def describe(model: Any) -> CacheConfig:
             "on one; load the whole model on one device"
         )
     dtype = model.get_input_embeddings().weight.dtype
-    config, name = CacheConfig.from_model(model.config, dtype=dtype), family(model)
-    if config.attention is not None and config.attention.latent:
-        raise ConfigError(
-            f"{name} has latent attention, which the paged cache does not hold; "
-            "run its recurrent layers on a RecurrentCacheManager beside your own attention"
-        )
-    if config.attention is None or (config.mixer is not None and name not in FAMILIES):
-        raise ConfigError(
-            f"this {name} model cannot run on the cache; use one of {', '.join(FAMILIES)} with "
-            "at least one attention layer, or an attention-only model. Attention must be causal, "
-            "and the same in every layer"
-        )
+    config = CacheConfig.from_model(model.config, dtype=dtype)
+    config = replace(config, attention=_paged_attention(model, config))
+    _require_the_configs_mixers(model, config)
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
         raise ConfigError(
@@ -184,3 +208,50 @@ def describe(model: Any) -> CacheConfig:
             f"the model's weights are on {', '.join(sorted(devices))}; load them on one device"
         )
     return config
+
+
+def _paged_attention(model: Any, config: CacheConfig) -> Attention | None:
+    """The attention as pages hold it. None if the model has no such layer."""
+    attention, name = config.attention, family(model)
+    if attention is None:
+        if reason := why_no_attention(model.config):
+            raise ConfigError(
+                f"this {name} model cannot run on the paged cache, because {reason}; use the "
+                "model's own generate"
+            )
+        return None
+    if attention.latent:  # The pages hold every head's expanded keys and values.
+        size = max(attention.head_dim, model.config.get_text_config().v_head_dim)
+        attention = replace(attention, head_dim=size, latent=False)
+    if attention.head_dim > MAX_HEAD_DIM:
+        raise ConfigError(
+            f"this {name} model's attention has heads of {attention.head_dim}, and the paged cache "
+            f"takes up to {MAX_HEAD_DIM}; use the model's own generate"
+        )
+    return attention
+
+
+def _require_the_configs_mixers(model: Any, config: CacheConfig) -> None:
+    """Where transformers departs from a model's makers, neither's tokens would be right."""
+    name, decoder = family(model), model.get_decoder()
+    paths = _mixer_paths(decoder)
+    if tuple(paths) != config.layers:
+        raise ConfigError(
+            f"transformers has made layers {list(paths)} of this {name} model recurrent, and its "
+            f"config says {list(config.layers)}; load it with layer_types that agree with the rest"
+        )
+    if config.mixer is None:
+        return
+    if name == "kimi_linear" and config.mixer.gates.lower_bound is not None:
+        raise ConfigError(
+            "this model has a gate_lower_bound, as Kimi K3 does, and transformers' Kimi Linear "
+            "class leaves it out; serve the model with an engine that supports it"
+        )
+    # Nemotron-H's limit was wrong in transformers 5.17, and is the config's in later releases.
+    if isinstance(config.mixer, Mamba2) and name != "nemotron_h":
+        limit = decoder.layers.get_submodule(paths[config.layers[0]]).time_step_limit
+        if replace(config.mixer, dt_limit=limit or (0, math.inf)) != config.mixer:
+            raise ConfigError(
+                f"transformers limits this model's dt to {limit}, and its config to "
+                f"{config.mixer.dt_limit}; load it with that as time_step_limit"
+            )

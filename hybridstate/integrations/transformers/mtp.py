@@ -12,7 +12,8 @@ from torch import nn
 from hybridstate.errors import ConfigError, whole_number
 from hybridstate.integrations.transformers.checkpoint import read_weights
 from hybridstate.integrations.transformers.layers import ATTENTION, StepContext
-from hybridstate.integrations.transformers.model import describe, family, unwrap
+from hybridstate.integrations.transformers.model import describe, family, flag, unwrap
+from hybridstate.integrations.transformers.regions import run_region
 from hybridstate.managers import Step
 
 _FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
@@ -33,11 +34,13 @@ class _Target:
 class MTPHead(nn.Module):
     """Untrained `MTPLayers` for `model`, named as under `mtp.` in a checkpoint.
 
-    The embedding and the output layer are the model's, and are not among the parameters.
+    The embedding and the output layer are the model's, and are not among the parameters. With
+    `compile`, `torch.compile` fuses the elementwise work of drafting, as in `CachedModel`.
     """
 
-    def __init__(self, model: Any, num_layers: int = 1) -> None:
+    def __init__(self, model: Any, num_layers: int = 1, *, compile: bool = False) -> None:
         super().__init__()
+        self._compile = flag("compile", compile)
         model = unwrap(model)
         target = describe(model)
         if family(model) not in _FAMILIES or target.attention is None:
@@ -72,13 +75,16 @@ class MTPHead(nn.Module):
     def forward(
         self, cache: Any, step: Step, layer: int, tokens: torch.Tensor, hidden: torch.Tensor
     ) -> torch.Tensor:
-        positions = cache.positions(step)[None]
-        return self._run(layer, tokens[None], hidden[None], positions, StepContext(cache, step))[0]
+        context, inputs = StepContext(cache, step), (tokens, hidden, cache.positions(step))
+        if not self._compile:
+            return self._run(layer, *(part[None] for part in inputs), hybridstate=context)[0]
+        batch = (part[None] for part in context.at_least_two(*inputs))
+        return run_region(self, "_run", 0, layer, *batch, hybridstate=context)[0, : len(tokens)]
 
     def predict(self, layer: int, tokens: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """`forward` without a cache, on whole sequences `[batch, length]`, as for training."""
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        return self._run(layer, tokens, hidden, positions, None)
+        return self._run(layer, tokens, hidden, positions, hybridstate=None)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._target.model.get_output_embeddings()(hidden)
@@ -89,7 +95,8 @@ class MTPHead(nn.Module):
         tokens: torch.Tensor,
         hidden: torch.Tensor,
         positions: torch.Tensor,
-        context: StepContext | None,
+        *,
+        hybridstate: StepContext | None,
     ) -> torch.Tensor:
         embedded = self.pre_fc_norm_embedding(self._target.model.get_input_embeddings()(tokens))
         joined = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(hidden)], -1))
@@ -97,7 +104,7 @@ class MTPHead(nn.Module):
             positions = positions.expand(3, -1, -1)
         rotation = self._target.rotate(joined, positions)
         return self.norm(
-            self.layers[layer](joined, position_embeddings=rotation, hybridstate=context)
+            self.layers[layer](joined, position_embeddings=rotation, hybridstate=hybridstate)
         )
 
 
@@ -111,11 +118,13 @@ def load_mtp(
     cache_dir: str | os.PathLike[str] | None = None,
     token: str | bool | None = None,
     local_files_only: bool = False,
+    compile: bool = False,
 ) -> MTPHead:
     """`model`'s MTP layers, from the safetensors of the checkpoint that it came from.
 
-    `source` names another folder, hub repository or safetensors file. The keywords are those of
-    `from_pretrained`: repeat any that it was given. FP8 weights are converted to the model's dtype.
+    `source` names another folder, hub repository or safetensors file. `compile` is `MTPHead`'s.
+    The other keywords are those of `from_pretrained`: repeat any that it was given. FP8 weights are
+    converted to the model's dtype.
     """
     describe(model := unwrap(model))
     source = os.fspath(model.name_or_path if source is None else source)
@@ -135,7 +144,7 @@ def load_mtp(
     layers = {name.split(".")[1] for name in weights if name.startswith("layers.")}
     if not layers:
         raise ConfigError(f"{source} has no {_PREFIX}* weights; use another drafter")
-    head = MTPHead(model, len(layers))
+    head = MTPHead(model, len(layers), compile=compile)
     try:
         head.load_state_dict(weights)
     except RuntimeError as error:

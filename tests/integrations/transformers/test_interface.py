@@ -101,14 +101,8 @@ def test_bad_prompts_are_refused(prompts):
 
 def test_what_cannot_run_is_refused_by_name():
     with torch.device("meta"):
-        kimi = transformers.KimiLinearForCausalLM(
-            transformers.KimiLinearConfig(num_hidden_layers=8, num_experts=8)
-        )
-        bamba = transformers.BambaForCausalLM(transformers.BambaConfig(num_hidden_layers=1))
         unloaded = transformers.LlamaForCausalLM(transformers.LlamaConfig(**COMMON))
     for model, message in [
-        (kimi, "kimi_linear has latent attention"),
-        (bamba, "bamba"),
         (unloaded, "one device"),
         (tiny_model("qwen3_5").model, "language-model head"),
         ("Qwen/Qwen3.5-9B", "AutoModelForCausalLM"),

@@ -26,7 +26,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:running without CUDA graphs")
 
 QWENS = ["qwen3_5", "qwen3_5_moe", "qwen3_5_vision", "qwen3_next"]
 FAMILIES = [*QWENS, "nemotron_h", "granite"]
+#: These run fewer tokens, to keep the tests short.
+FURTHER = ["olmo_hybrid", "bamba", "falcon_h1", "zamba2", "mamba2", "kimi_linear", "ling"]
 PAGE_SIZES = [1, 64, 256]
+
+
+def right_tokens(family):
+    if family in FAMILIES:
+        return expected(family)
+    return expected(family, 32 if family in FURTHER else 12)
 
 
 def make_drafter(kind, family, device, tree):
@@ -66,11 +74,20 @@ def test_speculation_gives_the_plain_tokens(family, kind, rollback, device):
         assert stats.graph_steps >= stats.steps - 3
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *ATTENTION_ONLY])
+@pytest.mark.parametrize("family", FURTHER)
+@pytest.mark.parametrize("rollback, tree", [("ring", False), ("ring", True), ("snapshot", True)])
+def test_further_families_speculate_and_draft(family, rollback, tree, device):
+    model, stats = tiny_model(family, device), Stats()
+    options = {"rollback": rollback, "max_width": MAX_WIDTH, "max_step_tokens": 200, "stats": stats}
+    tokens = generate(model, PROMPTS, 32, make_drafter("model", family, device, tree), **options)
+    assert tokens == right_tokens(family)
+    assert stats.drafted > stats.accepted > 32
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *FURTHER, *ATTENTION_ONLY])
 def test_plain_decoding_gives_the_plain_tokens(family, device):
     tokens = generate(tiny_model(family, device), PROMPTS, 12, max_width=MAX_WIDTH)
-    whole = expected(family) if family in FAMILIES else expected(family, 12)
-    assert tokens == [row[:12] for row in whole]
+    assert tokens == [row[:12] for row in right_tokens(family)]
 
 
 def test_dt_limits_hold_for_every_token():
@@ -81,17 +98,25 @@ def test_dt_limits_hold_for_every_token():
     assert right[0] != expected("granite")[1][:12]
 
 
-@pytest.mark.parametrize("top_k", [1, 2])
-def test_an_attention_model_drafts_for_a_hybrid(top_k, device):
-    drafter = DraftModelDrafter(CachedModel(tiny_model("qwen3", device)), depth=2, top_k=top_k)
-    tokens = generate(tiny_model("qwen3_5", device), PROMPTS, 16, drafter, max_width=MAX_WIDTH)
-    assert tokens == [row[:16] for row in expected("qwen3_5")]
+@pytest.mark.parametrize(
+    "small, family, top_k",
+    [
+        ("qwen3", "qwen3_5", 1),
+        ("qwen3", "qwen3_5", 2),
+        ("qwen3", "mamba2", 1),
+        ("mamba2", "bamba", 2),
+    ],
+)
+def test_a_model_drafts_for_one_with_other_kinds_of_layer(small, family, top_k, device):
+    drafter = DraftModelDrafter(CachedModel(tiny_model(small, device)), depth=2, top_k=top_k)
+    tokens = generate(tiny_model(family, device), PROMPTS, 16, drafter, max_width=MAX_WIDTH)
+    assert tokens == [row[:16] for row in right_tokens(family)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *FURTHER])
 def test_one_rejected_token_left_in_the_recurrent_state_changes_the_tokens(family, device):
     worker = make_worker(tiny_model(family, device), max_tokens=128, max_width=MAX_WIDTH)
-    prompt, right = PROMPTS[2], expected(family)[2]
+    prompt, right = PROMPTS[2], right_tokens(family)[2]
     request, spoiled = worker.submit(prompt, 24), worker.submit([*prompt, right[0] ^ 1], 24)
     worker.step()
     slots = [worker.cache.slot(request), worker.cache.slot(spoiled)]
