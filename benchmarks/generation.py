@@ -5,7 +5,8 @@
     python benchmarks/generation.py --suites sampling width --out sampling.json
 
 The suite `methods` compares the four. `sampling` times each kind of sampling against greedy steps,
-and `width` times the adaptive width against plain decoding.
+and `width` times the adaptive width against plain decoding. The method `ring-in-turn` is the ring
+with a drafter that waits for the host, which shows what drafting ahead gains.
 
 The weights are random, so no real head would be accepted. Instead the output layer is the embedding
 moved by one, which makes the model count in cycles at the cost of any other text. The drafter runs
@@ -57,7 +58,7 @@ CYCLE = 32
 WARM_STEPS = 3
 #: Prompts in one of our steps.
 PROMPTS_AT_ONCE = 32
-OURS = ("ring", "snapshot", "plain")
+OURS = ("ring", "snapshot", "plain", "ring-in-turn")
 METHODS = ("ring", "snapshot", "transformers", "transformers-assisted", "plain")
 SUITES = ("methods", "sampling", "width")
 FILTERS = Sampling(0.7, top_k=20, top_p=0.8)
@@ -79,9 +80,12 @@ def following(tokens, ahead):
 
 
 class ScriptedDrafter(MTPDrafter):
-    def __init__(self, head, depth, chance):
+    def __init__(self, head, depth, chance, in_turn):
         super().__init__(head, depth=depth)
-        self.chance = chance
+        self.chance, self.in_turn = chance, in_turn
+
+    def can_draft_ahead(self, requests):
+        return not self.in_turn and super().can_draft_ahead(requests)
 
     def draft(self, requests):
         guesses = super().draft(requests).tokens
@@ -107,7 +111,9 @@ class Benchmark:
     def __init__(self, options):
         self.options, self.on_gpu = options, options.device.startswith("cuda")
         torch.manual_seed(0)
-        config = Qwen3_5TextConfig(**(TINY if options.tiny else QWEN35_9B))
+        shape = TINY if options.tiny else QWEN35_9B
+        layers = {"num_hidden_layers": options.layers} if options.layers else {}
+        config = Qwen3_5TextConfig(**shape | layers)
         dtype = torch.bfloat16 if self.on_gpu else torch.float32
         with torch.device(options.device):
             self.model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
@@ -124,9 +130,8 @@ class Benchmark:
 
     def ours(self, method, batch, steps, sampling="greedy", chance=None):
         options, width = self.options, self.options.depth + 1
-        drafter = ScriptedDrafter(
-            self.head, options.depth, options.chance if chance is None else chance
-        )
+        own_chance = options.chance if chance is None else chance
+        drafter = ScriptedDrafter(self.head, options.depth, own_chance, method == "ring-in-turn")
         warm_steps = SETTLING_STEPS if method == "adaptive" else WARM_STEPS
         if chance is not None and method == "plain":  # Its contexts should be as long.
             warm_steps = SETTLING_STEPS
@@ -298,13 +303,13 @@ def methods_suite(benchmark, options, cells):
                 # A lone request takes more steps for its acceptance length to settle.
                 steps = options.steps * (4 if batch == 1 and method in OURS else 1)
                 yield benchmark.measure(method, batch, steps)
-    for method in options.methods:
+    for method in options.methods if options.largest else ():
         yield from largest_batches(benchmark, cells, method)
 
 
 def sampling_suite(benchmark, options, cells):
     batch = max(options.batches)
-    for sampling in SAMPLINGS:
+    for sampling in options.samplings:
         yield benchmark.measure("ring", batch, options.steps, sampling=sampling)
     yield benchmark.measure("choosing", batch, options.steps)
 
@@ -324,7 +329,10 @@ def parse():
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--batches", type=int, nargs="+", help="1 32 128")
     add("--suites", nargs="+", choices=SUITES, default=SUITES[:1])
-    add("--methods", nargs="+", choices=METHODS, default=METHODS)
+    add("--methods", nargs="+", choices=sorted({*METHODS, *OURS}), default=METHODS)
+    add("--samplings", nargs="+", choices=SAMPLINGS, default=list(SAMPLINGS))
+    add("--no-largest", dest="largest", action="store_false", help="skip the largest batches")
+    add("--layers", type=int, help="4 is enough to compile every kernel for a later run")
     add("--compile", action="store_true", help="fuse our methods' elementwise work")
     add("--prompt-tokens", type=int, default=128)
     add("--steps", type=int, default=24, help="timed steps in a cell")

@@ -12,7 +12,8 @@ from torch import Tensor
 from hybridstate.errors import ConfigError
 from hybridstate.managers import Step
 from hybridstate.pools.staging import upload
-from hybridstate.spec.drafter import Committed, Draft
+from hybridstate.spec.ahead import Accepted
+from hybridstate.spec.drafter import Committed
 from hybridstate.spec.model import Model
 from hybridstate.spec.neural import DraftNodes, NeuralDrafter
 from hybridstate.spec.request import Request
@@ -44,8 +45,8 @@ class DraftModelDrafter(NeuralDrafter):
             )
         super().attach(worker)
 
-    def draft(self, requests: Sequence[Request]) -> Draft:
-        return self._grow(requests, partial(self._expand, requests))
+    def _expander(self, requests: Sequence[Request]) -> "partial[Tensor]":
+        return partial(self._expand, requests)
 
     def _expand(
         self, requests: Sequence[Request], level: int, tokens: Tensor, parents: Tensor
@@ -55,6 +56,9 @@ class DraftModelDrafter(NeuralDrafter):
     def _absorb(self, committed: Committed, width: int | None) -> None:
         rows = self._rows(0, committed.requests, [*map(len, committed.tokens)], width)
         self._extend(0, rows, width, upload([*chain(*committed.tokens)], self.cache.device), None)
+
+    def _absorb_accepted(self, requests: Sequence[Request], accepted: Accepted) -> None:
+        self._extend_by_counts(0, requests, accepted, None)
 
     def _run(self, stage: int, step: Step, runs: DraftNodes) -> None:
         self._logits(step, runs.tokens, runs.tokens[:0])

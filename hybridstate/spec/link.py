@@ -8,8 +8,10 @@ import torch
 
 from hybridstate.errors import StepError
 from hybridstate.pools.staging import upload
+from hybridstate.spec.ahead import Meanwhile
 from hybridstate.spec.batch import NO_GUESS
 from hybridstate.spec.drafter import Committed, Drafter
+from hybridstate.spec.neural import NeuralDrafter
 from hybridstate.spec.request import Request
 from hybridstate.spec.verifier import Verified
 
@@ -56,6 +58,15 @@ class DrafterLink:
         self.drafter.step_width = width
         return self.drafter.draft(tuple(requests))
 
+    def meanwhile(self, requests: Sequence[Request]) -> Meanwhile | None:
+        """What the drafter can do while the device runs the step of these rows."""
+        drafter = self.drafter
+        if drafter is not None and len(self._held) >= drafter.width:
+            return lambda accepted: self._hand_over_all()
+        if isinstance(drafter, NeuralDrafter) and drafter.can_draft_ahead(requests):
+            return lambda accepted: drafter.draft_ahead(requests, accepted) if accepted else None
+        return None
+
     def after_accept(self, requests: Sequence[Request], verified: Verified, *, hold: bool) -> None:
         """With `hold`, each request has committed one token."""
         if self.drafter is None or not requests:
@@ -70,8 +81,6 @@ class DrafterLink:
         rows, (hidden, inner) = place + 1 - self._rows, self._states(verified)
         self._held.append((_copy_of(hidden, rows), _copy_of(inner, rows)))
         self._rows += rows
-        if len(self._held) >= self.drafter.width:
-            self._hand_over_all()
 
     def after_prompt(self, requests: Sequence[Request], verified: Verified) -> None:
         if self.drafter is not None and requests:

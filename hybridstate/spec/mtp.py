@@ -11,8 +11,9 @@ from torch import Tensor
 from hybridstate.errors import ConfigError
 from hybridstate.managers import Step
 from hybridstate.pools.staging import upload
+from hybridstate.spec.ahead import Accepted
 from hybridstate.spec.ambient import lasting_zeros
-from hybridstate.spec.drafter import Committed, Draft
+from hybridstate.spec.drafter import Committed
 from hybridstate.spec.model import MTPLayers
 from hybridstate.spec.neural import DraftNodes, NeuralDrafter
 from hybridstate.spec.request import Request
@@ -50,9 +51,9 @@ class MTPDrafter(NeuralDrafter):
         if request in self._numbers:
             self._carried[:, self._numbers[request]] = self._carried[:, self._numbers[source]]
 
-    def draft(self, requests: Sequence[Request]) -> Draft:
+    def _expander(self, requests: Sequence[Request]) -> "partial[Tensor]":
         numbers = upload([self._numbers[request] for request in requests], self.cache.device)
-        return self._grow(requests, partial(self._expand, requests, self._carried[:, numbers], []))
+        return partial(self._expand, requests, self._carried[:, numbers], [])
 
     def _expand(
         self,
@@ -99,6 +100,17 @@ class MTPDrafter(NeuralDrafter):
                 places = upload([*chain(*spans)], device)
                 output = self._extend(layer, rows, width, tokens[places], before[places])
                 hidden[places] = output[: len(places)]
+
+    def _absorb_accepted(self, requests: Sequence[Request], accepted: Accepted) -> None:
+        assert accepted.hidden is not None  # The prompt has shown that the target gives them.
+        hidden = accepted.hidden.to(self._carried.dtype)
+        own = upload([self._numbers[request] for request in requests], self.cache.device)
+        lasts = (accepted.counts - 1)[:, None, None].expand(-1, 1, hidden.shape[-1])
+        for layer, carried in enumerate(self._carried):
+            before = torch.cat([carried[own, None], hidden[:, :-1]], 1).flatten(0, 1)
+            carried[own] = hidden.gather(1, lasts)[:, 0]
+            output = self._extend_by_counts(layer, requests, accepted, before)
+            hidden = output[: len(before)].view_as(hidden)
 
     def _start(self, request: Request, reused: int) -> None:
         super()._start(request, reused)

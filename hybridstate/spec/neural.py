@@ -2,6 +2,9 @@
 
 That cache only ever keeps what the target has committed. Each level of a draft runs the nodes so
 far as a `Verify` row and keeps none of them, so there is nothing to undo later.
+
+After a step from a graph, the drafter takes in the accepted tokens and makes its next draft
+straight from the device's verdicts. The host plans the next step while that runs.
 """
 
 from collections.abc import Sequence
@@ -23,6 +26,7 @@ from hybridstate.managers import (
     Verify,
 )
 from hybridstate.pools.staging import upload
+from hybridstate.spec.ahead import Accepted, EarlyDraft
 from hybridstate.spec.drafter import Committed, Draft, Drafter
 from hybridstate.spec.model import Model, MTPLayers
 from hybridstate.spec.request import Request
@@ -72,6 +76,11 @@ class NeuralDrafter(Drafter):
         #: Each request's number among those that this drafter holds.
         self._numbers: dict[Request, int] = {}
         self._away: dict[Request, list[Offloaded]] = {}
+        #: The requests of this step's draft, and the next draft if it has been made.
+        self._drafted: Sequence[Request] = ()
+        self._early: EarlyDraft | None = None
+        #: The requests whose newest tokens the cache took in before `after_accept`.
+        self._taken_in: set[Request] = set()
 
     def attach(self, worker: Any) -> None:
         if self._numbers:
@@ -120,6 +129,28 @@ class NeuralDrafter(Drafter):
             self._runner.capture(partial(self._run, stage), rows, self.width, runs)
         return Draft(zeros(rows, self.width), zeros(rows, self.width) if self.top_k > 1 else None)
 
+    def draft(self, requests: Sequence[Request]) -> Draft:
+        self._follow_networks()
+        early, self._early, self._drafted = self._early, None, requests
+        if draft := early and early.select(requests, self._step_width()):
+            return draft
+        return self._grow(requests, upload([r.output[-1] for r in requests], self.cache.device))
+
+    def can_draft_ahead(self, requests: Sequence[Request]) -> bool:
+        """A stop may cut an accepted run short. The cache then holds too much to be a prefix."""
+        lag = self._lag(self._stages - 1)
+        return (
+            not self.cache.config.num_checkpoints
+            and tuple(requests) == self._drafted
+            and all(request.num_cached >= lag for request in requests)
+            and any(request.remaining > 1 for request in requests)
+        )
+
+    def draft_ahead(self, requests: Sequence[Request], accepted: Accepted) -> None:
+        self._absorb_accepted(requests, accepted)
+        self._taken_in = set(requests)
+        self._early = EarlyDraft(requests, self._grow(requests, accepted.roots))
+
     def after_prompt(self, committed: Committed) -> None:
         self._follow_networks()
         for request, tokens in zip(committed.requests, committed.tokens, strict=True):
@@ -131,7 +162,10 @@ class NeuralDrafter(Drafter):
                 self._store_prefix(request, ended=False)
 
     def after_accept(self, committed: Committed) -> None:
-        self._absorb(committed, self.width)
+        taken_in, self._taken_in, self._drafted = self._taken_in, set(), ()
+        if not taken_in.issuperset(committed.requests):
+            self._early = None
+            self._absorb(committed, self.width)
 
     def fork(self, source: Request, request: Request) -> None:
         if source in self._numbers:  # Otherwise both start from the stored prefix.
@@ -152,6 +186,8 @@ class NeuralDrafter(Drafter):
             return
         self._spare_numbers.append(self._numbers.pop(request))
         self._away.pop(request, None)
+        if not self._numbers:
+            self._drafted, self._early, self._taken_in = (), None, set()
         try:
             if request.finish_reason in ("stop", "length"):
                 self._store_prefix(request, ended=True)
@@ -210,10 +246,22 @@ class NeuralDrafter(Drafter):
         with self._runner.run(partial(self._run, stage), rows, width, runs) as (_, output):
             return output
 
-    def _grow(self, requests: Sequence[Request], expand: "partial[Tensor]") -> Draft:
-        self._follow_networks()
-        roots = upload([request.output[-1] for request in requests], self.cache.device)
-        width = min(self.step_width or self.width, self.width)
+    def _extend_by_counts(
+        self, stage: int, requests: Sequence[Request], accepted: Accepted, hidden: Tensor | None
+    ) -> Any:
+        """`_extend` for tokens whose number only the device knows. It replays the same graph."""
+        size = accepted.tokens.shape[1]
+        rows = [Verify((request, stage), size) for request in requests]
+        runs, width = _Runs(tokens=accepted.tokens.flatten(), hidden=hidden), max(size, self.width)
+        with self._runner.run(partial(self._run, stage), rows, width, runs) as (step, output):
+            self.cache.promote(step, accepted.counts)
+        return output
+
+    def _step_width(self) -> int:
+        return min(self.step_width or self.width, self.width)
+
+    def _grow(self, requests: Sequence[Request], roots: Tensor) -> Draft:
+        width, expand = self._step_width(), self._expander(requests)
         depth = self.depth if width == self.width else min(self.depth, width - 1)
         tokens, parents = grow_tree(roots, expand, depth=depth, top_k=self.top_k, width=width)
         return Draft(tokens, parents if self.top_k > 1 else None)
@@ -242,6 +290,14 @@ class NeuralDrafter(Drafter):
 
     def _absorb(self, committed: Committed, width: int | None) -> None:
         """Take in what the target has committed, in rows of at most `width` if that is known."""
+        raise NotImplementedError
+
+    def _absorb_accepted(self, requests: Sequence[Request], accepted: Accepted) -> None:
+        """Take in what the target is about to commit."""
+        raise NotImplementedError
+
+    def _expander(self, requests: Sequence[Request]) -> "partial[Tensor]":
+        """The `expand` of `grow_tree`, for one draft."""
         raise NotImplementedError
 
     def _run(self, stage: int, step: Step, runs: DraftNodes) -> Any:

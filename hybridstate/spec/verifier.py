@@ -1,6 +1,6 @@
 """The part of the worker that runs the target model on a step, and promotes what is accepted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from hybridstate.errors import ConfigError, StepError
 from hybridstate.managers import Extend, RecurrentCacheManager, Step, Verify
 from hybridstate.pools.staging import upload
 from hybridstate.spec.accept import NOT_PROBABILITIES
+from hybridstate.spec.ahead import Accepted, Download, Meanwhile
 from hybridstate.spec.batch import ROOT, ChoiceBatch, DecodeBatch, Drafted, Grid
 from hybridstate.spec.choice.judge import Judge, Judged
 from hybridstate.spec.choice.logprobs import HostLogprobs
@@ -65,6 +66,8 @@ class _Prompts(NamedTuple):
 
 
 class _Output(NamedTuple):
+    #: The decoding rows, if they had drafts.
+    grid: Grid | None
     decoded: Judged | None
     #: The token after each chunk.
     prompted: Judged | None
@@ -92,8 +95,12 @@ class Verifier:
         drafted: Drafted | None,
         chunks: Mapping[Request, int],
         layers: tuple[int, ...],
+        meanwhile: Meanwhile | None,
     ) -> Verified:
-        """Run the model, accept and promote. Reading the new tokens is the only wait."""
+        """Run the model, accept and promote. Reading the new tokens is the only wait.
+
+        If any row decodes, `meanwhile` is called before that wait.
+        """
         widths, width = (drafted.widths, drafted.width) if drafted else ([], 1)
         kind: Any = Verify if width > 1 else Extend
         rows = [*map(kind, decoding, widths)]
@@ -107,8 +114,10 @@ class Verifier:
         outcomes: dict[Request, Outcome] = {}
         places: dict[Request, tuple[HostLogprobs, int, Sequence[int]]] = {}
         with self.runner.run(function, rows, None if chunks else width, batch) as (step, output):
+            replayed = self.runner.use_graphs and not chunks
             if drafted:
-                verdicts, logprobs = _to_host(output.decoded)
+                work = meanwhile and partial(_pass_on, meanwhile, output, count, replayed)
+                verdicts, logprobs = _to_host(output.decoded, work)
                 for row, request in enumerate(decoding):
                     nodes, found, error = _read_verdict(drafted, row, verdicts[row])
                     outcomes[request] = self._outcome(request, firsts[row], nodes, found, error)
@@ -128,7 +137,6 @@ class Verifier:
             outcomes[request] = outcome._replace(nodes=range(size))
             if logprobs is not None:
                 places[request] = logprobs, row, (0,)
-        replayed = self.runner.use_graphs and not chunks
         return Verified(outcomes, output.hidden, output.inner, replayed, places)
 
     def _prepare(self, requests: Sequence[Request], drafted: Drafted) -> tuple[Judge, DecodeBatch]:
@@ -200,7 +208,7 @@ class Verifier:
                 decoded = judge.choose(batch, own)
         if prompts:
             prompted = prompts.judge.choose(prompts.batch, logits[-len(prompts.lasts) :])
-        return _Output(decoded, prompted, hidden, torch.stack(outputs, 1) if layers else None)
+        return _Output(grid, decoded, prompted, hidden, torch.stack(outputs, 1) if layers else None)
 
 
 def _tap(model: Any, layers: tuple[int, ...]) -> AbstractContextManager[list[torch.Tensor]]:
@@ -212,12 +220,25 @@ def _tap(model: Any, layers: tuple[int, ...]) -> AbstractContextManager[list[tor
     return model.tap(layers) if layers else nullcontext([])
 
 
-def _to_host(judged: Judged | None) -> tuple[list[Any], HostLogprobs | None]:
+def _pass_on(meanwhile: Meanwhile, output: _Output, rows: int, replayed: bool) -> None:
+    accepted = None
+    if replayed and output.decoded and output.grid:
+        accepted = Accepted.of(output.decoded.verdicts[:rows], output.grid, output.hidden)
+    meanwhile(accepted)
+
+
+def _to_host(
+    judged: Judged | None, work: Callable[[], None] | None = None
+) -> tuple[list[Any], HostLogprobs | None]:
     """The verdicts come last, so that waiting for them waits for both copies."""
     if judged is None:
         return [], None
     logprobs = None if judged.logprobs is None else judged.logprobs.to_host()
-    return judged.verdicts.tolist(), logprobs
+    if work is None:
+        return judged.verdicts.tolist(), logprobs
+    verdicts = Download(judged.verdicts)
+    work()
+    return verdicts.wait().tolist(), logprobs
 
 
 def _joined(parts: list[torch.Tensor]) -> torch.Tensor:

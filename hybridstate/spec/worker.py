@@ -390,7 +390,8 @@ class SpecWorker:
         if decoding:
             drafted = self._read(decoding, self._link.draft(decoding, width), width or self._width)
             stats.drafted += sum(drafted.widths) - len(decoding)
-        verified = self._verifier.verify(decoding, drafted, chunks, self._link.hidden_layers)
+        layers, meanwhile = self._link.hidden_layers, self._link.meanwhile(decoding)
+        verified = self._verifier.verify(decoding, drafted, chunks, layers, meanwhile)
         stats.steps += 1
         stats.graph_steps += verified.replayed
         stats.decode_rows += len(decoding)

@@ -35,6 +35,7 @@ HANDED_OUT = {"Frame", "Offloaded", "Request", "Rows", "SlotStep", "Step"}
 INTERNAL = {
     "Buffers": {"index_of", "launched", "mixer", "prepared", "replacing"},
     "CachedModel": {"check_prompt", "source", "watch"},
+    "NeuralDrafter": {"can_draft_ahead", "draft_ahead"},
     "Request": {"keep_at"},
     "Mixer": {
         "channel_decay",

@@ -191,19 +191,17 @@ def test_greedy_and_sampled_requests_share_one_graph(captures, device):
 
 
 @pytest.mark.gpu
-def test_a_step_with_every_option_waits_for_the_device_once():
+def test_a_step_with_every_option_waits_only_for_its_own_tokens():
     worker = new_worker("cuda", "mtp tree")
     worker.submit(PROMPTS[1], 50)
     worker.submit(PROMPTS[1], 50, sampling=SAMPLINGS[0], logprobs=3)
     for _ in range(3):
         worker.step()
-    with pytest.warns(UserWarning) as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            worker.step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+    torch.cuda.set_sync_debug_mode("error")  # It allows a wait for an event, but not for a stream.
+    try:
+        worker.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
     assert worker.stats.graph_steps == 3
 
 

@@ -260,7 +260,8 @@ def test_graphs_give_the_eager_tokens(kind, warm, captures, new_worker, device):
 
 
 @pytest.mark.gpu
-def test_a_step_waits_for_the_device_once(new_worker):
+def test_a_step_waits_for_the_device_once(new_worker, monkeypatch):
+    monkeypatch.setattr(MTPDrafter, "can_draft_ahead", lambda drafter, requests: False)
     worker = new_worker(MTPDrafter(tiny_head("qwen3_5", "cuda")))
     worker.submit(PROMPTS[2], 50)
     for _ in range(3):
