@@ -233,6 +233,7 @@ def _add_generate(commands: "argparse._SubParsersAction[_Parser]") -> None:
     draft("--draft-model", metavar="MODEL", help="draft with this smaller model")
     add("--depth", type=_whole(1, MAX_WIDTH - 1), metavar="N", help="tokens drafted (3; suffix 7)")
     add("--adapt-width", action="store_true", help="draft only as much as makes steps faster")
+    add("--compile", action="store_true", help="fuse the elementwise work; it delays the start")
     add("--rollback", choices=_ROLLBACKS, default="ring", help="(ring)")
     add("--dtype", type=_dtype, metavar="D", help="of the weights (the checkpoint's)")
     add("--device", help="cpu, cuda or cuda:N (a GPU if there is one)")

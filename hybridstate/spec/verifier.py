@@ -215,7 +215,7 @@ def _tap(model: Any, layers: tuple[int, ...]) -> AbstractContextManager[list[tor
     if layers and not hasattr(model, "tap"):
         raise ConfigError(
             f"the drafter has hidden_layers, and a {type(model).__name__} has no method tap to "
-            "give their outputs; add one, or for a transformers model, call make_worker"
+            "give their outputs; add one, or wrap a transformers model in CachedModel"
         )
     return model.tap(layers) if layers else nullcontext([])
 

@@ -53,6 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
         logprobs=arguments.logprobs,
         return_requests=True,
         adapt_width=arguments.adapt_width,
+        compile=arguments.compile,
         rollback=arguments.rollback,
     )
 
@@ -110,9 +111,11 @@ def _as_json(prompt: int, text: str, request: Request) -> str:
 def _drafter(arguments: argparse.Namespace, model: Any) -> Drafter | None:
     if arguments.draft_model is not None:
         small = _load_model(arguments.draft_model, arguments.dtype, model.device)
-        return DraftModelDrafter(CachedModel(small), depth=arguments.depth or 3)
+        return DraftModelDrafter(
+            CachedModel(small, compile=arguments.compile), depth=arguments.depth or 3
+        )
     if arguments.draft == "mtp":
-        return MTPDrafter(load_mtp(model), depth=arguments.depth or 3)
+        return MTPDrafter(load_mtp(model, compile=arguments.compile), depth=arguments.depth or 3)
     return None if arguments.draft == "none" else SuffixDrafter(width=(arguments.depth or 7) + 1)
 
 

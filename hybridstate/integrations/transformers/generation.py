@@ -9,10 +9,9 @@ from typing import Any
 
 from hybridstate.config import MAX_LENGTH, MAX_REQUESTS, CacheConfig, check_options
 from hybridstate.errors import ConfigError, StepError, whole_number
-from hybridstate.integrations.transformers.model import require_same_layers, unwrap
+from hybridstate.integrations.transformers.model import CachedModel, require_same_layers, unwrap
 from hybridstate.integrations.transformers.prompts import as_list, read_prompts
 from hybridstate.integrations.transformers.request_options import REQUEST_OPTIONS, for_each_prompt
-from hybridstate.integrations.transformers.taps import TappedModel
 from hybridstate.managers import HybridCacheManager, RecurrentCacheManager
 from hybridstate.spec import Drafter, Request, Sampling, SpecWorker, Stats
 from hybridstate.spec.drafter import drafter_width
@@ -60,7 +59,7 @@ def make_worker(
     `CacheConfig`, with 8 for `max_requests` and the drafter's width for `max_width`.
     """
     _check_options(cache_options)
-    cached, width = TappedModel(model, compile=compile), drafter_width(drafter)
+    cached, width = CachedModel(model, compile=compile), drafter_width(drafter)
     defaults: dict[str, Any] = {"max_requests": 8, "max_width": width}
     config = replace(cached.cache_config, **defaults | cache_options)
     require_same_layers(config, cached.cache_config)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from hybridstate.errors import ConfigError, StepError
 from hybridstate.integrations.transformers.layers import ATTENTION, STAND_INS, StepContext
 from hybridstate.integrations.transformers.mirror import mirror
 from hybridstate.integrations.transformers.regions import compile_decoder
+from hybridstate.integrations.transformers.taps import outputs_of
 from hybridstate.kernels.paged import MAX_HEAD_DIM
 from hybridstate.managers import Step
 from hybridstate.mixers import Attention, Mamba2
@@ -86,6 +88,12 @@ class CachedModel:
                 hybridstate=context,
             )
         return output.logits[0], context.hidden
+
+    def tap(self, layers: Sequence[int]) -> AbstractContextManager[list[torch.Tensor]]:
+        """A list that a call within fills with these layers' outputs, each `[tokens, hidden]`."""
+        if not capturing(self.device):
+            self._follow_source()  # The hooks must be on the mirror that the call will run.
+        return outputs_of(self._model.get_decoder().layers, layers)
 
     def _follow_source(self) -> None:
         self.watch.look()

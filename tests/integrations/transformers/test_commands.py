@@ -63,22 +63,26 @@ def test_generate_applies_the_chat_template_and_samples(checkpoint, capsys):
 
 
 def test_generate_takes_a_system_prompt_a_thinking_switch_and_a_stop(checkpoint, capsys):
-    command = [
-        "generate",
-        checkpoint,
-        "--prompt",
-        "one",
-        "--max-new-tokens",
-        "6",
-        "--device",
-        "cpu",
-    ]
+    command = ["generate", checkpoint, "--prompt=one", "--max-new-tokens=6", "--device=cpu"]
     whole = answer(checkpoint, "<be><one>!")
     stop = next(letter for letter in whole[1:] if letter.isascii() and letter != whole[0])
-    assert (
-        main([*command, "--system", "be", "--no-thinking", f"--stop={stop}", "--stop=never"]) == 0
-    )
+    assert main([*command, "--system=be", "--no-thinking", f"--stop={stop}", "--stop=never"]) == 0
     assert capsys.readouterr().out == whole[: whole.index(stop)] + "\n"
+
+
+def test_generate_compiles_the_model_and_its_drafter(checkpoint, capsys, monkeypatch):
+    def noting(module, method, args, kwargs):
+        regions.add(type(module).__name__)
+        return getattr(module, method)(*args, **kwargs)
+
+    regions = set()
+    monkeypatch.setattr(
+        "hybridstate.integrations.transformers.regions._compiled_call", lambda: noting
+    )
+    command = ["generate", checkpoint, "--prompt=one", "--max-new-tokens=6", "--device=cpu"]
+    assert main([*command, "--draft=mtp", "--compile"]) == 0
+    assert capsys.readouterr().out == answer(checkpoint, "one") + "\n"
+    assert {"Qwen3_5DecoderLayer", "MTPHead"} <= regions
 
 
 def test_generate_prints_samples_with_their_logprobs(checkpoint, capsys):
@@ -159,11 +163,11 @@ def test_the_benchmark_measures_each_method(tmp_path):
 def test_the_benchmark_measures_sampling_and_the_adaptive_width(tmp_path):
     out = tmp_path / "result.json"
     options = ["--batches", "1", "--steps", "1", "--prompt-tokens", "2", "--device", "cpu"]
-    suites = ["--suites", "sampling", "width", "--chances", "0.5", "--adaptive-steps", "2"]
+    suites = ["--suites", "sampling", "width", "methods", "--chances=0.5", "--adaptive-steps=2"]
+    suites += ["--methods", "ring", "ring-in-turn", "--no-largest"]
     run_script("benchmarks/generation.py", "--tiny", "--out", str(out), *options, *suites)
     report = json.loads(out.read_text())
     assert report["complete"] and not [cell for cell in report["cells"] if "error" in cell]
     assert all(cell.get("right_tokens", True) for cell in report["cells"])
-    assert {"qwen / greedy ms at batch 1", "adaptive / plain at batch 1, chance 0.5"} <= {
-        *report["ratios"]
-    }
+    due = {"qwen / greedy ms at batch 1", "adaptive / plain at batch 1, chance 0.5"}
+    assert {*due, "ring / ring-in-turn at batch 1"} <= report["ratios"].keys()
