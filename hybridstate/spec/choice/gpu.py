@@ -52,8 +52,9 @@ def penalise(logits: Tensor, marks: Tensor, lines: Tensor, settings: Settings) -
     penalties = settings.repetition, settings.presence, settings.frequency
     with _device_of(logits):
         _penalise[rows * width, triton.cdiv(vocabulary, TOKENS.value)](
-            logits.contiguous(), scores, marks, lines.contiguous(), *penalties, width, vocabulary
-        )
+            logits.contiguous(), scores, marks, lines.contiguous(), *penalties, width, vocabulary,
+            enable_fp_fusion=False,
+        )  # fmt: skip
     return scores
 
 
@@ -180,7 +181,7 @@ def find_cutoff(chunks: Tensor, peaks: Tensor, settings: Settings) -> tuple[Tens
     with _device_of(chunks):
         _find_cutoff[(rows * width,)](
             chunks.contiguous(), ranked, order, *filters, cutoff, goal, above, ties,
-            width, count, size, triton.next_power_of_2(count), num_warps=8,
+            width, count, size, triton.next_power_of_2(count), num_warps=8, enable_fp_fusion=False,
         )  # fmt: skip
     return cutoff, goal, above, ties
 
