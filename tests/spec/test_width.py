@@ -98,6 +98,21 @@ def test_tokens_that_are_held_back_reach_the_drafter_with_their_own_states(devic
     assert worker.stats.preemptions and worker.drafter.calls < worker.stats.steps / 2
 
 
+def test_tokens_that_are_held_back_are_handed_over_while_a_step_runs(device, monkeypatch):
+    class Noting(Drafter):
+        def after_accept(self, committed):
+            calls.append((len(committed.tokens[0]), len(forwards) - worker.stats.steps))
+
+    calls, forwards = [], []
+    monkeypatch.setattr(WidthTuner, "choose", lambda tuner, bucket: 1)
+    worker = counting_worker(device, Noting(), adapt_width=True, graphs=False)
+    worker.model.during = lambda: forwards.append(None)
+    worker.submit([0], 11)
+    worker.run()
+    # Twice a step had been launched and not yet counted. The rest came when the request ended.
+    assert calls == [(4, 1), (4, 1), (2, 0)]
+
+
 @pytest.mark.parametrize("kind", ["suffix", "mtp tree", "model"])
 def test_any_widths_give_the_same_tokens_from_warm_graphs(kind, captures, device, monkeypatch):
     places = cycle([0, 0, -1, 1, 0, 0, 0, 0, 0, 0, -2])

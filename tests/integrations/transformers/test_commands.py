@@ -160,6 +160,11 @@ def test_the_benchmark_measures_each_method(tmp_path):
     assert cells["ring"]["acceptance_length"] > cells["plain"]["acceptance_length"] == 1
 
 
+def test_the_benchmark_of_attention_times_a_right_answer(capsys):
+    run_script("benchmarks/attention.py", "--tiny")
+    assert float(capsys.readouterr().out.split("x the floor, error")[1]) < 1e-2
+
+
 def test_the_benchmark_measures_sampling_and_the_adaptive_width(tmp_path):
     out = tmp_path / "result.json"
     options = ["--batches", "1", "--steps", "1", "--prompt-tokens", "2", "--device", "cpu"]
