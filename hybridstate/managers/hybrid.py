@@ -65,14 +65,16 @@ class HybridCacheManager(RecurrentCacheManager):
         v: Tensor,
         *,
         scale: float | None = None,
+        sliding_window: int | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
         """Store `k` and `v`, `[tokens, kv_heads, dim]`; attend with `q`, `[tokens, heads, dim]`.
 
         A token sees its request's committed tokens, its ancestors in the row, and itself.
+        `scale` and `sliding_window` replace the config's for this layer.
         """
         if torch.compiler.is_compiling():
-            arguments = self, step, layer, q, k, v, scale
+            arguments = self, step, layer, q, k, v, scale, sliding_window
             return trace("HybridCacheManager.attend", arguments, q.shape, out)
         attention, dtypes = self._attention, (self.config.dtype,)
         try:
@@ -89,13 +91,15 @@ class HybridCacheManager(RecurrentCacheManager):
             scale = attention.scale or dim**-0.5
         elif isinstance(scale, bool) or not isinstance(scale, Real) or not 0 < scale < 1e38:
             raise StepError(f"scale must be a positive number, or None, not {scale!r}")
+        window = attention.sliding_window or MAX_LENGTH
+        if sliding_window is not None:
+            window = whole_number("sliding_window", sliding_window, 1, MAX_LENGTH, StepError)
 
         def launch(rows: Rows) -> Tensor:
             for name, tensor, count in (("q", q, heads), ("k", k, kv_heads), ("v", v, kv_heads)):
                 check_tensor(name, tensor, (rows.num_tokens, count, dim), dtypes, self.device)
             result = output(self.buffers, out, q.shape, (q, k, v))
             if rows.num_tokens:
-                window = attention.sliding_window or MAX_LENGTH
                 arguments = (q, k, v), float(scale), window, result
                 self._paged_kernels.attend(self.buffers, index, rows, *arguments)
             return result

@@ -326,8 +326,8 @@ def _obstacle(family: Family, model: Fields, found: set[Kind]) -> str | None:
     """Why no one `Attention` is true of every layer that attends, in the ways `found`."""
     if Kind.SPARSE in found or (family.attention is None and family.mixer):
         return "its attention is sparse"
-    if found not in ({Kind.FULL}, {Kind.SLIDING}):
-        return "it mixes windowed attention with full attention"
     if model.get("is_causal") is False or model.get("use_bidirectional_attention") is True:
         return "attention must be causal"
+    if found not in ({Kind.FULL}, {Kind.SLIDING}):
+        return "it mixes windowed attention with full attention"
     return None

@@ -160,6 +160,8 @@ MODELS = ATTENTION_ONLY | {
         LATENT | {"linear_num_heads": 4, "linear_head_dim": 16},
     ),
     "ling": ("BailingHybridForCausalLM", LATENT | {"head_dim": 16, "kda_lower_bound": -0.2}),
+    "gemma3": ("Gemma3ForCausalLM", PLAIN | {"tie_word_embeddings": False}),
+    "olmo3": ("Olmo3ForCausalLM", PLAIN),
     "lara_mini": ("LaraMiniForCausalLM", QWEN | EXPERTS | {"tie_word_embeddings": False}),
 }
 _chance = torch.Generator().manual_seed(0)

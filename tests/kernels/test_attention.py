@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hybridstate import Attention, Extend, Verify
+from hybridstate import Attention, Extend, StepError, Verify
 from tests.harness.catalogue import cases, gpu_cases, triton_cases
 from tests.harness.compilations import compiled_after
 from tests.harness.token_driver import POISON, TokenDriver, text
@@ -101,6 +101,22 @@ def test_a_long_context_has_the_same_bits_alone_and_among_many(case):
     inputs = list(map(driver.upload, driver.inputs(text(8, 1))))
     alone = driver.forward(driver.cache.begin_step(rows[:1]), inputs)
     assert torch.equal(alone.attention[0], together.attention[0][:8])
+
+
+@cases("attention-only")
+def test_a_layer_may_have_a_window_of_its_own(case):
+    inputs = torch.randn(3, 12, 1, 16, generator=torch.Generator().manual_seed(0))
+
+    def attend(cache, **options):
+        cache.allocate("a")
+        step = cache.begin_step([Extend("a", 12)])
+        with pytest.raises(StepError, match="sliding_window must be a whole number"):
+            cache.attend(step, 3, *inputs.to(case.device, cache.config.dtype), sliding_window=0)
+        return cache.attend(step, 3, *inputs.to(case.device, cache.config.dtype), **options)
+
+    own = attend(paged(case, 1), sliding_window=3)
+    assert torch.equal(own, attend(paged(case, 1, window=3)))
+    assert not torch.equal(own, attend(paged(case, 1)))
 
 
 @cases("attention-only")

@@ -20,7 +20,7 @@ def test_one_graph_serves_every_step(case, compiler):
         positions, outputs = cache.positions(step), [cache.forward(step, 0, weights[0], *first)]
         mixed = cache.convolve(step, 1, weights[1], second[0])
         outputs.append(cache.recur(step, 1, weights[1], *mixer.split(mixed), *second[1:]))
-        outputs.append(cache.attend(step, 1, *third, scale=0.25))
+        outputs.append(cache.attend(step, 1, *third, scale=0.25, sliding_window=1000))
         outputs.append(cache.attend(step, 2, *fourth, out=torch.empty_like(fourth[0])))
         return positions, mixed, outputs
 

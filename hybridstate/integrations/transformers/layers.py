@@ -1,8 +1,8 @@
 """Stand-ins for each family's recurrent layer, and for attention."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -22,6 +22,8 @@ class StepContext:
 
     cache: Any
     step: Step
+    #: The sliding window of each layer that has its own.
+    windows: Mapping[int, int] = field(default_factory=dict)
     hidden: Tensor | None = None
     #: The model runs the step's only token twice over, and the cache sees it once.
     doubled: bool = False
@@ -37,6 +39,8 @@ class StepContext:
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         call = partial(self.cache.attend, self.step, module.layer_idx, scale=scale)
+        if window := self.windows.get(module.layer_idx):
+            call = partial(call, sliding_window=window)
         return self._run(call, q, k, v)
 
     def mix(

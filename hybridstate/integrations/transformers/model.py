@@ -16,6 +16,7 @@ from hybridstate.integrations.transformers.layers import ATTENTION, STAND_INS, S
 from hybridstate.integrations.transformers.mirror import mirror
 from hybridstate.integrations.transformers.regions import compile_decoder
 from hybridstate.integrations.transformers.taps import outputs_of
+from hybridstate.integrations.transformers.windows import layer_windows, mixed_attention
 from hybridstate.kernels.paged import MAX_HEAD_DIM
 from hybridstate.managers import Step
 from hybridstate.mixers import Attention, Mamba2
@@ -25,6 +26,8 @@ from hybridstate.spec.ambient import autocast_for
 from hybridstate.spec.watch import ModelWatch
 
 _NO_MASKS = dict.fromkeys(("full_attention", "linear_attention", "sliding_attention"))
+#: What the paged kernels lack for these families.
+_LACKING = {"gemma2": "its attention caps its scores", "gpt_oss": "its attention has sinks"}
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
@@ -74,7 +77,7 @@ class CachedModel:
             if cache.config is not self._checked_config:
                 require_same_layers(cache.config, self.cache_config)
                 self._checked_config = cache.config
-        context, positions = StepContext(cache, step), cache.positions(step)
+        context, positions = StepContext(cache, step, self._windows), cache.positions(step)
         if self._compile:
             tokens, positions = context.at_least_two(tokens, positions)
         with autocast_for(cache):
@@ -114,6 +117,7 @@ class CachedModel:
         decoder = model.get_decoder()
         decoder.config.output_router_logits = False
         decoder.register_forward_hook(_keep_hidden, with_kwargs=True)
+        self._windows = layer_windows(family(model), self._text_config)
         self._drops_keywords = family(model) == "mamba2"
         if self._drops_keywords:
             decoder.register_forward_pre_hook(_take_context_from_mask, with_kwargs=True)
@@ -204,7 +208,9 @@ def describe(model: Any) -> CacheConfig:
     config = replace(config, attention=_paged_attention(model, config))
     _require_the_configs_mixers(model, config)
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
+    # Where layers differ in their window, each kind has parameters of its own.
+    kinds = {own.get("rope_type") for own in (rope, *rope.values()) if isinstance(own, dict)}
+    for kind in sorted(kinds & {"dynamic", "longrope"}):
         raise ConfigError(
             f"{kind} rotary embeddings change with the longest sequence in a step, so neighbours "
             "and rejected drafts would change a request's tokens; load the model with a fixed "
@@ -222,12 +228,13 @@ def _paged_attention(model: Any, config: CacheConfig) -> Attention | None:
     """The attention as pages hold it. None if the model has no such layer."""
     attention, name = config.attention, family(model)
     if attention is None:
-        if reason := why_no_attention(model.config):
+        if not (reason := why_no_attention(model.config)):
+            return None
+        if (attention := mixed_attention(name, model.config.get_text_config())) is None:
             raise ConfigError(
-                f"this {name} model cannot run on the paged cache, because {reason}; use the "
-                "model's own generate"
+                f"this {name} model cannot run on the paged cache, because "
+                f"{_LACKING.get(name, reason)}; use the model's own generate"
             )
-        return None
     if attention.latent:  # The pages hold every head's expanded keys and values.
         size = max(attention.head_dim, model.config.get_text_config().v_head_dim)
         attention = replace(attention, head_dim=size, latent=False)

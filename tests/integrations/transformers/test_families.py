@@ -15,6 +15,10 @@ SPARSE = {"mlp_layer_types": ["dense", "sparse", "sparse"]}
 KDA = {"head_dim": 32, "num_heads": 2, "short_conv_kernel_size": 3}
 SHARED = {"use_shared_attention_adapter": True, "num_key_value_heads": 4}
 WINDOW = {"sliding_window": 8}
+KINDS = ["sliding_attention", "full_attention"]
+MIXED = WINDOW | {"num_hidden_layers": 2, "layer_types": KINDS}
+SWITCH = {"use_sliding_window": True, "sliding_window": 5}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
 
 
 def name_of(value):
@@ -41,6 +45,13 @@ def name_of(value):
         ("ling", SPARSE | {"kda_safe_gate": False, "linear_conv_kernel_dim": 2}),
         ("ling", {"kda_lower_bound": -0.5, "rope_parameters": YARN}),
         ("lara_mini", WINDOW | {"layer_types": ["linear_attention", "sliding_attention"]}),
+        (
+            "lara_mini",
+            MIXED | {"num_hidden_layers": 3, "layer_types": ["linear_attention", *KINDS]},
+        ),
+        ("gemma3", MIXED | {"query_pre_attn_scalar": 16, "final_logit_softcapping": 5.0}),
+        ("olmo3", MIXED),
+        *((family, MIXED | SWITCH) for family in ("qwen2", "qwen2_moe", "qwen3")),
         ("qwen3_5", {"layer_types": ["linear_attention"] * 3}),
     ],
     ids=name_of,
@@ -62,6 +73,8 @@ def test_an_option_gives_transformers_tokens(family, changes):
         ("falcon_h1", {"mamba_d_state": 8}, "from 16 to 256"),
         ("bamba", {"mamba_dt_limit": (0.3, 0.4)}, "as time_step_limit"),
         ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5.0}}, "gate_lower_bound"),
+        ("gemma3", MIXED | {"use_bidirectional_attention": True}, "must be causal"),
+        ("gemma3", MIXED | {"rope_parameters": dict.fromkeys(KINDS, DYNAMIC)}, "dynamic rotary"),
         ("kimi_linear", {"qk_nope_head_dim": 256}, "heads of 264"),
         (
             "ling",
@@ -81,8 +94,8 @@ def test_an_option_is_refused_with_its_cause(family, changes, cause):
     [
         ("Qwen4ExpForCausalLM", "is sparse"),
         ("Glm5NextForConditionalGeneration", "is sparse"),
-        ("Gemma2ForCausalLM", "mixes windowed"),
-        ("GptOssForCausalLM", "mixes windowed"),
+        ("Gemma2ForCausalLM", "caps its scores"),
+        ("GptOssForCausalLM", "has sinks"),
     ],
 )
 def test_a_family_is_refused_with_its_cause(name, cause):
