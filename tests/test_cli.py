@@ -158,8 +158,9 @@ def generate(monkeypatch):
     return run
 
 
-def test_a_top_k_of_zero_is_off(generate):
-    assert [generate("--prompt", "a", "--top-k", k).top_k for k in ("0", "1,024")] == [None, 1024]
+def test_a_top_k_of_zero_is_kept_since_it_turns_the_models_own_off(generate):
+    assert [generate("--prompt", "a", "--top-k", k).top_k for k in ("0", "1,024")] == [0, 1024]
+    assert generate("--prompt", "a").top_k is None
 
 
 def test_a_prompt_is_utf8_text(generate, capsys):

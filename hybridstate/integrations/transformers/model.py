@@ -210,7 +210,7 @@ def describe(model: Any) -> CacheConfig:
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     # Where layers differ in their window, each kind has parameters of its own.
     kinds = {own.get("rope_type") for own in (rope, *rope.values()) if isinstance(own, dict)}
-    for kind in sorted(kinds & {"dynamic", "longrope"}):
+    for kind in filter(kinds.__contains__, ("dynamic", "longrope")):
         raise ConfigError(
             f"{kind} rotary embeddings change with the longest sequence in a step, so neighbours "
             "and rejected drafts would change a request's tokens; load the model with a fixed "

@@ -17,7 +17,7 @@ SHARED = {"use_shared_attention_adapter": True, "num_key_value_heads": 4}
 WINDOW = {"sliding_window": 8}
 KINDS = ["sliding_attention", "full_attention"]
 MIXED = WINDOW | {"num_hidden_layers": 2, "layer_types": KINDS}
-SWITCH = {"use_sliding_window": True, "sliding_window": 5}
+SWITCH = {"use_sliding_window": True}
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
 
 
@@ -51,7 +51,9 @@ def name_of(value):
         ),
         ("gemma3", MIXED | {"query_pre_attn_scalar": 16, "final_logit_softcapping": 5.0}),
         ("olmo3", MIXED),
-        *((family, MIXED | SWITCH) for family in ("qwen2", "qwen2_moe", "qwen3")),
+        ("qwen2", MIXED | SWITCH),
+        ("qwen2_moe", MIXED | SWITCH | {"layer_types": KINDS[::-1], "qkv_bias": False}),
+        ("qwen3", MIXED | SWITCH),
         ("qwen3_5", {"layer_types": ["linear_attention"] * 3}),
     ],
     ids=name_of,
