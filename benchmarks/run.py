@@ -117,7 +117,8 @@ def compile_jobs(chosen: Chosen) -> list[list[Call]]:
                 jobs[2, 0, key] = [call]
             else:
                 rank = 3 if name.startswith(("sglang", "vllm", "flashinfer")) else 1
-                group = (rank, -cell.facts.get("width", 0), suite, cell.kernels, name)
+                owner = name.removesuffix("-waiting")
+                group = (rank, -cell.facts.get("width", 0), suite, cell.kernels, owner)
                 jobs.setdefault(group, []).append(call)
     return [jobs[group] for group in sorted(jobs, key=lambda group: group[:2])]
 

@@ -67,14 +67,20 @@ class Ours(Contestant):
         step = self.cache.begin_step([], frame=self.frame)
         return capture(functools.partial(self._layers, step, index), self.work.case.device)
 
+    def _layer(self, step: Step, layer: int) -> Tensor:
+        work = self.work
+        return self.cache.forward(
+            step, layer, work.weights, work.x[layer], work.a[layer], work.b[layer]
+        )
+
     def _layers(self, step: Step, index: int) -> Tensor:
         work, cache = self.work, self.cache
         work.before_step()
         if self.frame.trees:
             step.set_parents(self.parents)
-        first = cache.forward(step, 0, work.weights, work.x[0], work.a[0], work.b[0])
+        first = self._layer(step, 0)
         for layer in range(1, work.layers):
-            cache.forward(step, layer, work.weights, work.x[layer], work.a[layer], work.b[layer])
+            self._layer(step, layer)
         if self.frame.trees:
             cache.promote(step, leaves=work.last[index])
         elif work.case.width > 1:
@@ -102,6 +108,14 @@ class Ours(Contestant):
 
     def timed_pass(self) -> Callable[[], object]:
         return functools.partial(self._run, len(self.rows))
+
+
+class Waiting(Ours):
+    """Each layer starts only when the kernel before it has ended, as it may have to in a model."""
+
+    def _layer(self, step: Step, layer: int) -> Tensor:
+        self.cache.buffers.notes.captured_verify = None
+        return super()._layer(step, layer)
 
 
 class Peer(Contestant):

@@ -21,7 +21,7 @@ from benchmarks.peers import (
     tensorrt,
     vllm,
 )
-from benchmarks.steps import measure_steps
+from benchmarks.steps import Waiting, measure_steps
 from benchmarks.workload import DTYPE_NAMES, Case
 from hybridstate import GatedDelta, KimiDelta, Mamba2
 
@@ -106,7 +106,8 @@ def _race_cell(case: Case, our_state: torch.dtype, ratio: float | None, mean: fl
     stated = {"tensorrt-llm": tensorrt.stated(theirs, *shape)}
     target = Target("ours", (*kinds, *stated), ratio, mean=mean)
     facts = {"peers' state": theirs} if our_state != case.state_dtype else {}
-    cell = _step_cell(replace(case, state_dtype=our_state), _peers(case, kinds), [target], **facts)
+    others = _peers(case, kinds if facts else {"ours-waiting": Waiting} | kinds)
+    cell = _step_cell(replace(case, state_dtype=our_state), others, [target], **facts)
     return replace(cell, stated=stated)
 
 
