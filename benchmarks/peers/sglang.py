@@ -49,7 +49,7 @@ def _describe_platform() -> None:
         "sglang.kernels.jit.utils",
         is_arch_support_pdl=lambda: sm >= 90,
         cache_once=functools.cache,
-        make_cpp_args=unset,
+        make_cpp_args=lambda *arguments: arguments,
         load_jit=lambda *name, **sources: KdaDecodeLibrary().load(),
     )
     stand_in("sglang.kernels.jit.cute_aot_cache", get_jit_cache=lambda *name, **options: {})
