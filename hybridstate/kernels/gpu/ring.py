@@ -152,9 +152,8 @@ def _fold_entries(
     d = load_history_d(ring, folded, position - folded, first_lane, TILE * len(tiles), ENTRIES, C)
     history = weigh_history(ring, folded, position - folded, ENTRIES, C)
     # What a narrow form seldom needs must not take shared memory from all of its programs.
-    keys = (
-        history.keys if ENTRIES > 32 and C.BT <= 8 and C.BR <= 16 else parked_parts(history.keys, 1)
-    )
+    IS_RARE: tl.constexpr = ENTRIES > 32 and C.BT <= 8 and C.BR <= 16
+    keys = history.keys if IS_RARE else parked_parts(history.keys, 1)
     total = arranged(history.total, products(C))
     to_end = 1.0 if C.channel_decay else arranged(history.to_end, operand(C, 0))
     d = unstacked(widen(d) * to_end, TILE)

@@ -195,17 +195,12 @@ def verify(
 ) -> None:
     C, views = prepared(buffers).shape, input_views(inputs, weights)
     has_own_kernel = C.snapshots or not tuning.window_fits(C)
-    is_aligned = aligned(*inputs[:3], out) and (
-        not C.channel_decay or aligned(inputs[3].view(len(out), -1, C.K))
-    )
+    decays = [inputs[3].view(len(out), -1, C.K)] if C.channel_decay else []
+    is_aligned = aligned(*inputs[:3], *decays, out)
     if x is not None:
         mixed, windows = buffers["convolved"][: len(x)], rows.only(table.WINDOWS)
-        can_convolve = is_aligned and are_aligned(weights, x, out) and not rows.trees
-        if (
-            can_convolve
-            and not has_own_kernel
-            and min(rows.widest, C.width) <= tuning.CONVOLVED_WIDTH
-        ):
+        are_short_chains = not rows.trees and min(rows.widest, C.width) <= tuning.CONVOLVED_WIDTH
+        if are_short_chains and not has_own_kernel and is_aligned and are_aligned(weights, x, out):
             conv = operands_of(weights, x, mixed if buffers.notes.shows_convolved else None)
             return _launch(buffers, layer, rows, conv, views, out, True, False)
         convolve(buffers, layer, windows, weights, x, mixed)
