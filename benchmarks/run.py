@@ -18,7 +18,7 @@ import torch
 
 from benchmarks import results
 from benchmarks.children import TIMED_OUT, Child, Result
-from benchmarks.peers import fla
+from benchmarks.peers import tuning
 from benchmarks.suites import SUITES, Cell, Measure
 
 try:
@@ -110,7 +110,7 @@ def compile_jobs(chosen: Chosen) -> list[list[Call]]:
             seen.add(key)
             call = Call(f"{suite} {cell.name} {name}", key, partial(measure, repeats=0))
             if name in ("fla", "fla-vk"):
-                for share in range(fla.SHARES):
+                for share in range(tuning.SHARES):
                     part = call._replace(run=partial(call.run, share=share))
                     jobs.setdefault((0, 0, suite, share), []).append(part)
             elif name in CUTE:

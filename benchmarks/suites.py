@@ -19,6 +19,7 @@ from benchmarks.peers import (
     sglang,
     sglang_decode,
     tensorrt,
+    tuning,
     vllm,
 )
 from benchmarks.steps import Waiting, measure_steps
@@ -62,7 +63,7 @@ class Cell:
 
 
 def _with_autotuning(measure: Measure, *, share: int = 0, repeats: int = 5) -> dict[str, Any]:
-    with fla.autotuning(None if repeats else share):
+    with tuning.autotuning(None if repeats else share):
         return measure(repeats=repeats)
 
 

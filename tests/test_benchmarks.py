@@ -17,7 +17,7 @@ from benchmarks import cpu, drift, peers, prompts, report, results, rounding, ru
 from benchmarks.children import Child
 from benchmarks.host import measure_host
 from benchmarks.offload import measure_offload
-from benchmarks.peers import fla, sglang, sglang_decode, vllm
+from benchmarks.peers import fla, sglang, sglang_decode, tuning, vllm
 from benchmarks.steps import Ours, measure_steps
 from benchmarks.workload import Case, Inputs, Workload
 from hybridstate import GatedDelta, KimiDelta, Mamba2
@@ -180,7 +180,7 @@ def interpreted_peers(device, monkeypatch):
     ],
 )
 def test_peers_are_called_rightly(interpreted_peers, kind, mixer, width, steps):
-    with fla.autotuning(fla.SHARES - 1):
+    with tuning.autotuning(tuning.SHARES - 1):
         result = measure_steps(tiny(mixer, width, "cpu", steps=steps), kind, repeats=0)
     assert result["error"] < THEIRS
 
@@ -210,7 +210,7 @@ def test_the_chunked_peer_is_called_rightly(interpreted_peers, monkeypatch):
     for clock in ("queued_time", "wall_time"):
         monkeypatch.setattr(prompts, clock, lambda *args: 1.0)
     case = prompts.Prompts(GDN, (20, 80), torch.float16, "cpu")
-    with fla.autotuning(0):
+    with tuning.autotuning(0):
         assert prompts.measure_prompts(case, prompts.chunked, repeats=1)["error"] < THEIRS
 
 
