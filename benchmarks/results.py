@@ -63,9 +63,13 @@ def on_machine(stated: Record, machine: Record) -> Record:
     return {"skipped": f"its time is stated only for an {stated['gpu']}"}
 
 
+def is_wrong(result: Record) -> bool:
+    return max(result.get("error", 0), result.get("state_error", 0)) > MAX_ERROR
+
+
 def time_of(cell: Record, contestant: str) -> float | None:
     result = cell["results"].get(contestant, {})
-    return result.get("us") if result.get("error", 0) <= MAX_ERROR else None
+    return None if is_wrong(result) else result.get("us")
 
 
 def ratio(cell: Record, target: Record) -> float | None:
@@ -75,12 +79,22 @@ def ratio(cell: Record, target: Record) -> float | None:
     return best / ours if best and ours else None
 
 
+def _has_more_error(cell: Record, target: Record) -> bool:
+    times = {name: time for name in target["against"] if (time := time_of(cell, name))}
+    ours, fastest = (
+        cell["results"][name] for name in (target["subject"], min(times, key=times.get))
+    )
+    return ours["error"] > fastest["error"]
+
+
 def verdict(cell: Record, target: Record) -> str:
     achieved = ratio(cell, target)
     if achieved is None or target["ratio"] is None:
         return ""
     if achieved < target["ratio"]:
         return "missed"
+    if target.get("no_more_error") and _has_more_error(cell, target):
+        return "missed on error"
     return "met" if all(time_of(cell, name) for name in target["against"]) else "incomplete"
 
 

@@ -35,6 +35,10 @@ Chosen = list[tuple[str, Cell]]
 CROWDING = re.compile(r"out of memory|alloc|died", re.IGNORECASE)
 #: Contestants whose kernels are compiled for each shape, and kept only in memory.
 CUTE = ("flashinfer", "flashinfer-bf16", "sglang-fused")
+#: These are kept only in memory too, but serve any number of tokens.
+CUTE_PROMPTS = ("flashinfer-whole", "flashinfer-split")
+#: Contestants that try many candidates for each kernel.
+TUNED = ("fla", "fla-vk", "vllm-ssd", "sglang-ssd")
 
 
 class Call(NamedTuple):
@@ -109,10 +113,12 @@ def compile_jobs(chosen: Chosen) -> list[list[Call]]:
                 continue
             seen.add(key)
             call = Call(f"{suite} {cell.name} {name}", key, partial(measure, repeats=0))
-            if name in ("fla", "fla-vk"):
+            if name in TUNED:
                 for share in range(tuning.SHARES):
                     part = call._replace(run=partial(call.run, share=share))
-                    jobs.setdefault((0, 0, suite, share), []).append(part)
+                    jobs.setdefault((0, 0, suite, cell.kernels, name, share), []).append(part)
+            elif name in CUTE_PROMPTS:
+                jobs.setdefault((-1, 0, cell.kernels, name), []).append(call)
             elif name in CUTE:
                 jobs[2, 0, key] = [call]
             else:
@@ -167,7 +173,9 @@ def measure_all(chosen: Chosen, args: argparse.Namespace) -> list[results.Record
                 found = {}
                 for name, measure in cell.contestants.items():
                     if (key := identity(measure)) not in known:
-                        child = homes.get(key, children[0])
+                        # Triton's kernels are on the disk by now, where any child finds them.
+                        moves = cell.shares_answer and name not in CUTE_PROMPTS
+                        child = children[0] if moves else homes.get(key, children[0])
                         known[key] = child.run(partial(measure, repeats=args.repeats))
                     found[name] = known[key]
                     bar.update()
@@ -195,7 +203,7 @@ def report_problems(records: list[results.Record]) -> bool:
     failed = False
     for cell in records:
         for name, result in cell["results"].items():
-            failed |= "failed" in result or result.get("error", 0) > results.MAX_ERROR
+            failed |= "failed" in result or results.is_wrong(result)
             if reason := result.get("failed", result.get("skipped")):
                 problems.setdefault(reason[:300], f"{cell['suite']} {cell['name']} {name}")
     for reason, first in problems.items():

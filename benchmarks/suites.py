@@ -16,8 +16,10 @@ from benchmarks.peers import (
     fla,
     flashinfer,
     flashinfer_mamba2,
+    flashinfer_prompts,
     sglang,
     sglang_decode,
+    ssd,
     tensorrt,
     tuning,
     vllm,
@@ -47,6 +49,8 @@ class Target:
     budget_us: float | None = None
     #: The least geometric mean of this ratio, over the suite's cells that name the same figure.
     mean: float | None = None
+    #: Whether the subject's error must also be no larger than that of the fastest.
+    no_more_error: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class Cell:
     needs_gpu: bool = True
     #: The results of peers that cannot be run, by name.
     stated: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: Whether the right answer is slow to compute, and is kept for the next contestant.
+    shares_answer: bool = False
 
 
 def _with_autotuning(measure: Measure, *, share: int = 0, repeats: int = 5) -> dict[str, Any]:
@@ -190,19 +196,55 @@ def trees() -> Iterator[Cell]:
         yield _step_cell(case, {"widest": widest}, [Target("ours", ("widest",), 1.0)], "ragged")
 
 
+def _prompt_peers(case: prompts.Prompts) -> tuple[dict[str, Measure], list[Target]]:
+    measure = partial(prompts.measure_prompts, case)
+
+    def tuned(kind: type[prompts.Peer]) -> Measure:
+        return partial(_with_autotuning, partial(measure, kind))
+
+    if not case.mixer.delta_rule:
+        peers = {"vllm-ssd": tuned(ssd.Vllm), "sglang-ssd": tuned(ssd.Sglang)}
+        return peers, [Target("ours", tuple(peers), 1.2)]
+    if case.mixer.channel_decay:
+        return {"fla": tuned(fla.Chunked)}, [Target("ours", ("fla",), 1.1)]
+    fastest: dict[str, Measure] = {
+        "flashinfer-whole": partial(measure, flashinfer_prompts.Whole),
+        "flashinfer-split": partial(measure, flashinfer_prompts.Split),
+    }
+    return {"fla": tuned(fla.Chunked), **fastest}, [
+        Target("ours", tuple(fastest), 0.8),
+        Target("ours-no-low", tuple(fastest), 1.0, no_more_error=True),
+    ]
+
+
 def prompt_cells() -> Iterator[Cell]:
+    """Each mixer with all its heads, and with those of one rank in four."""
     packs = {f"1 x {length}": (length,) for length in (512, 2048, 8192, 16384)}
     packs |= {f"{count} x {16384 // count}": (16384 // count,) * count for count in (4, 32)}
     packs["8 uneven"] = (517, 3001, 730, 6100, 1290, 2222, 905, 1619)
-    for name, lengths in packs.items():
-        measure = partial(prompts.measure_prompts, prompts.Prompts(QWEN, lengths))
+    packs["11 short, 1 long"] = (37, 210, 64, 129, 9, 333, 90, 18, 451, 77, 260, 6514)
+    mixers = {
+        "gdn": (QWEN, QWEN_RANK),
+        "kda": (KIMI, KIMI.with_heads(8, 8)),
+        "mamba2": (NEMOTRON, NEMOTRON.with_heads(2, 16)),
+    }
+    shapes = [(kind, mixer) for kind, both in mixers.items() for mixer in both]
+    costs = [Target("ours-checkpoints", ("ours",), 1 / 1.1), Target("ours-int16", ("ours",), 1.0)]
+    for (kind, mixer), (pack, lengths) in itertools.product(shapes, packs.items()):
+        case, heads = prompts.Prompts(mixer, lengths), f"{mixer.key_heads}/{mixer.value_heads}"
+        measure = partial(prompts.measure_prompts, case)
+        peers, targets = _prompt_peers(case)
         contestants = {
             "ours": measure,
             "ours-no-low": partial(measure, low_parts=False),
-            "fla": partial(_with_autotuning, partial(measure, prompts.chunked)),
+            "ours-checkpoints": partial(measure, checkpoint_interval=256),
+            "ours-int16": partial(measure, state_dtype=torch.int16),
+            **peers,
         }
-        targets = [Target("ours", ("fla",), 0.6), Target("ours-no-low", ("fla",), 1.0)]
-        yield Cell(name, contestants, targets, facts={"tokens": sum(lengths)})
+        kernels = f"{kind} h{heads}"
+        name = pack if mixer == QWEN else f"{kernels} {pack}"  # as the stored results have it
+        facts = {"mixer": kind, "heads": heads, "tokens": sum(lengths)}
+        yield Cell(name, contestants, [*targets, *costs], kernels, facts, shares_answer=True)
 
 
 def host() -> Iterator[Cell]:

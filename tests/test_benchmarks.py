@@ -17,10 +17,10 @@ from benchmarks import cpu, drift, peers, prompts, report, results, rounding, ru
 from benchmarks.children import Child
 from benchmarks.host import measure_host
 from benchmarks.offload import measure_offload
-from benchmarks.peers import fla, sglang, sglang_decode, tuning, vllm
+from benchmarks.peers import fla, sglang, sglang_decode, ssd, tuning, vllm
 from benchmarks.steps import Ours, measure_steps
 from benchmarks.workload import Case, Inputs, Workload
-from hybridstate import GatedDelta, KimiDelta, Mamba2
+from hybridstate import CacheConfig, GatedDelta, KimiDelta, Mamba2
 
 GDN, KDA, MAMBA = GatedDelta(1, 2, 32, 32), KimiDelta(1, 32, 32), Mamba2(2, 16, 32)
 BOUNDED = KimiDelta(1, 32, 32, gate_lower_bound=-5.0)
@@ -100,9 +100,59 @@ def test_the_error_check_notices_a_wrong_commit(device):
     assert measure_steps(case, KeepsTooMuch, repeats=0)["error"] > results.MAX_ERROR
 
 
-def test_prompts_host_and_offload(device):
-    case = prompts.Prompts(GDN, (20, 90), torch.float16, device)
-    assert prompts.measure_prompts(case, repeats=1)["error"] < OURS
+@pytest.fixture
+def untimed(monkeypatch):
+    for clock in ("queued_time", "wall_time"):
+        monkeypatch.setattr(prompts, clock, lambda *args: 1.0)
+
+
+@pytest.mark.parametrize("mixer", [GDN, KDA, MAMBA])
+@pytest.mark.parametrize("options", [{}, {"checkpoint_interval": 48}, {"state_dtype": torch.int16}])
+def test_our_timed_prompts_are_right(device, mixer, options):
+    case = prompts.Prompts(mixer, (20, 90), torch.float16, device)
+    result = prompts.measure_prompts(case, repeats=1, **options)
+    assert max(result["error"], result["state_error"]) < OURS
+    assert min(result["us"], result["wall_us"]) > 0
+
+
+def test_the_error_check_notices_a_prompts_late_tokens_and_its_state(untimed):
+    class StopsEarly(prompts.Ours):
+        def run(self):
+            return super().run().index_fill(0, torch.arange(200, 220), 0)
+
+    class StoresNothing(prompts.Ours):
+        def last_state(self):
+            return self.inputs.ssm[-1]
+
+    case = prompts.Prompts(GDN, (20, 200), torch.float16, "cpu")
+    kinds = prompts.Ours, StopsEarly, StoresNothing
+    wrong = [results.is_wrong(prompts.measure_prompts(case, kind)) for kind in kinds]
+    assert wrong == [False, True, True]
+
+
+def test_prompts_are_not_timed_if_checkpoints_are_skipped(monkeypatch):
+    def with_one_slot(*args, **fields):
+        return CacheConfig(*args, **fields | {"num_checkpoints": 1})
+
+    monkeypatch.setattr(prompts, "CacheConfig", with_one_slot)
+    case = prompts.Prompts(GDN, (100,), torch.float16, "cpu")
+    with pytest.raises(RuntimeError, match="1 checkpoints of 3"):
+        prompts.measure_prompts(case, checkpoint_interval=32)
+
+
+def test_the_gates_that_flashinfer_is_given(device):
+    pytest.importorskip("triton")
+    from benchmarks.peers.gates import gates
+
+    inputs = Inputs(GatedDelta(1, 3, 32, 32), 400, torch.float16, device)
+    a, weights = inputs.a * 40, inputs.weights
+    decay, beta = gates(a, inputs.b, weights)
+    dt = torch.nn.functional.softplus(a + weights.dt_bias)
+    torch.testing.assert_close(decay, (-weights.A_log.exp() * dt).exp())
+    torch.testing.assert_close(beta, inputs.b.float().sigmoid())
+
+
+def test_host_and_offload(device):
     for mode in ("eager", "list", "graph"):
         result = measure_host(8, mode, device=device, repeats=1)
         assert result["us"] >= result["begin_us"] > 0
@@ -206,12 +256,16 @@ def test_peers_follow_the_long_runs_tokens(interpreted_peers, kind, width):
 
 
 @pytest.mark.filterwarnings("ignore:Triton is not supported")
-def test_the_chunked_peer_is_called_rightly(interpreted_peers, monkeypatch):
-    for clock in ("queued_time", "wall_time"):
-        monkeypatch.setattr(prompts, clock, lambda *args: 1.0)
-    case = prompts.Prompts(GDN, (20, 80), torch.float16, "cpu")
+@pytest.mark.parametrize(
+    ("kind", "mixer"),
+    [(fla.Chunked, GDN), (fla.Chunked, KDA), (ssd.Vllm, MAMBA), (ssd.Sglang, MAMBA)],
+)
+def test_peers_are_called_rightly_for_prompts(interpreted_peers, untimed, kind, mixer):
+    """The last prompt starts inside a chunk of the pack, and has several of its own."""
+    case = prompts.Prompts(mixer, (20, 140), torch.float16, "cpu")
     with tuning.autotuning(0):
-        assert prompts.measure_prompts(case, prompts.chunked, repeats=1)["error"] < THEIRS
+        result = prompts.measure_prompts(case, kind)
+    assert max(result["error"], result["state_error"]) < THEIRS
 
 
 def test_every_cell_can_be_sent_to_a_worker_and_is_compiled():
@@ -268,6 +322,18 @@ def test_a_failed_compile_is_repeated_only_if_it_may_pass(reason, tries, final):
     child = mock.Mock(**{"run.return_value": {"failed": reason}})
     _, failures = run.compile_all(run.choose(["decode"], "", ["vllm-ring"]), [child])
     assert (child.run.call_count, len(failures)) == (tries, final)
+
+
+def test_prompts_are_timed_in_one_child_unless_their_kernels_are_in_another(monkeypatch):
+    args = run.parse(["prompts", "--cells", "^1 x 512", "--compile", "--jobs", "1"])
+    first, home = (mock.Mock(**{"run.return_value": {"us": us, "error": 0}}) for us in (1, 2))
+    ((_, cell),) = args.chosen
+    homes = {run.identity(measure): home for measure in cell.contestants.values()}
+    monkeypatch.setattr(run, "Child", lambda timeout: first)
+    monkeypatch.setattr(run, "compile_all", lambda chosen, children: (homes, {}))
+    (record,) = run.measure_all(args.chosen, args)
+    at_home = [name for name, result in record["results"].items() if result["us"] == 2]
+    assert at_home == ["flashinfer-whole", "flashinfer-split"]
 
 
 def absent(repeats):
@@ -339,6 +405,26 @@ def test_means_are_against_the_fastest_peer_even_a_stated_one():
         "race, fp32: 2.00x for 1.55 in the geometric mean of 2 cells, and 1.00x at least; "
         "some peers are missing"
     )
+
+
+@pytest.mark.parametrize(
+    ("us", "error", "verdict"),
+    [(9, 4e-3, "met"), (11, 4e-3, "missed"), (9, 5e-3, "missed on error")],
+)
+def test_prompts_must_match_the_faster_of_flashinfers_kernels_in_time_and_error(us, error, verdict):
+    times = {"ours-no-low": us, "flashinfer-whole": 20.0, "flashinfer-split": 10.0}
+    cell = recorded("prompts", next(suites.prompt_cells()), **times)
+    for name, found in zip(times, (error, 6e-3, 4e-3), strict=True):
+        cell["results"][name]["error"] = found
+    (target,) = (target for target in cell["targets"] if target["subject"] == "ours-no-low")
+    assert results.verdict(cell, target) == verdict
+
+
+def test_the_stored_prompts_are_still_cells():
+    """A new run would otherwise stand beside them in the manual, and not replace them."""
+    stored = results.read(report.ROOT / "benchmarks" / "results")
+    names = {cell["name"] for cell in stored if cell["suite"] == "prompts"}
+    assert "1 x 512" in names and names <= {cell.name for cell in suites.prompt_cells()}
 
 
 def test_the_report_shows_drift():

@@ -1,4 +1,4 @@
-"""Fetch the peers' wheels from PyPI and keep the parts that are timed, in a folder of about 57 MB.
+"""Fetch the peers' wheels from PyPI and keep the parts that are timed, in a folder of about 60 MB.
 
 Keep that folder out of git. The peers are there to be timed, never to be copied from.
 Archives that the folder already holds are not built again.
@@ -17,6 +17,11 @@ from pathlib import Path
 from benchmarks.peers import PYTHON, VERSIONS, cute_name, libraries
 
 OPS, VLLM_OPS = "sglang/kernels/ops/", "vllm/model_executor/layers/mamba/ops/"
+GDN_PROMPTS = "flashinfer/gdn_kernels/delta_rule_dsl/"
+GDN_PROMPT_MODULES = (
+    *("alpha", "collective_inverse_hmma", "collective_store_tma", "custom_compile_cache"),
+    *("delta_rule_cp_sm90", "delta_rule_sm90", "helpers", "schedule", "varlen_helper"),
+)
 FILES = {
     "sglang": (
         "sglang/kernels/numerics.py",
@@ -33,7 +38,9 @@ FILES = {
         OPS + "mamba/causal_conv1d_triton.py",
         OPS + "mamba/mamba2_replayssm_spec.py",
         OPS + "mamba/mamba_state_scatter_triton.py",
+        OPS + "mamba/triton_ops/autotune.py",
         OPS + "mamba/triton_ops/mamba_ssm.py",
+        OPS + "mamba/triton_ops/ssd_",
         OPS + "memory/ptr_table.py",
     ),
     "vllm": (
@@ -41,6 +48,7 @@ FILES = {
         VLLM_OPS + "mamba_ssm.py",
         VLLM_OPS + "replayssm_config.py",
         VLLM_OPS + "selective_state_update_replayssm_",
+        *(VLLM_OPS + "ssd_" + name for name in ("bmm", "chunk_", "combined", "state_passing")),
         VLLM_OPS + "triton_helpers.py",
         "vllm/third_party/flash_linear_attention/ops/fused_recurrent",
         "vllm/third_party/flash_linear_attention/ops/op.py",
@@ -53,14 +61,19 @@ FILES = {
         "fla/ops/common/",
         "fla/ops/cp/",
         "fla/ops/gated_delta_rule/",
+        "fla/ops/gla/chunk.py",
+        "fla/ops/kda/chunk",
         "fla/ops/kda/fused_recurrent.py",
         "fla/ops/utils/",
         "fla/utils/",
     ),
     "flashinfer-python": (
         "flashinfer/experimental/kda_ucache_flush/kda_decode_bf16_wy_ucache_flush.py",
+        "flashinfer/gdn_kernels/cute_dsl_cache_naming.py",
+        *(f"{GDN_PROMPTS}{name}.py" for name in GDN_PROMPT_MODULES),
         "flashinfer/gdn_kernels/device_target.py",
         "flashinfer/gdn_kernels/gdn_decode_bf16_wy_ucache_flush.py",
+        "flashinfer/gdn_kernels/qk_l2norm.py",
         "flashinfer/mamba/checkpointing_ssu.py",
         "flashinfer/mamba/replayssm_materialize.py",
     ),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import prompts
 from benchmarks.peers import load
 from benchmarks.steps import Peer
 from benchmarks.workload import Workload
@@ -65,3 +66,30 @@ class Decode(Peer):
             state_v_first=self.values_first,
             **({"use_gate_in_kernel": True} if mixer.channel_decay else {}),
         )[0]
+
+
+class Chunked(prompts.Peer):
+    """Its kernels for prompts with their norms and gates, and the copies of its states."""
+
+    def __init__(self, inputs: prompts.PromptInputs) -> None:
+        super().__init__(inputs)
+        name = "kda" if inputs.mixer.channel_decay else "gated_delta_rule"
+        self.kernel = getattr(kernels(f"ops.{name}.chunk"), f"chunk_{name}")
+
+    def run(self) -> Tensor:
+        inputs = self.inputs
+        out, final = self.kernel(
+            *(part[None] for part in (*inputs.qkv, inputs.a, inputs.b)),
+            A_log=inputs.weights.A_log,
+            dt_bias=inputs.weights.dt_bias,
+            initial_state=self.pool.index_select(0, self.slots),
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            use_gate_in_kernel=True,
+            use_beta_sigmoid_in_kernel=True,
+            state_v_first=True,  # as in its own layers
+            cu_seqlens=self.starts,
+            cu_seqlens_cpu=self.host_starts,
+        )
+        self.pool.index_copy_(0, self.slots, final)
+        return out[0]

@@ -59,6 +59,7 @@ def _describe_platform() -> None:
         is_gather_supported=True,
         has_packed_slots=lambda state: state.is_contiguous(),
         input_guard=unset,
+        autotune_cache_kwargs={},
     )
     stand_in("sglang.kernels.fused_op", BaseFusedOp=object)
     stand_in("sglang.kernels.spec", CapabilityRequirement=unset, KernelBackend=unset)

@@ -1,4 +1,4 @@
-"""vLLM's Triton kernels, behind `--use-replayssm`."""
+"""vLLM's Triton kernels for steps, behind `--use-replayssm`."""
 
 import functools
 import logging
@@ -22,15 +22,26 @@ def _describe_platform() -> None:
     import triton
     import triton.language as tl
 
-    major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 0
+    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
     platform = SimpleNamespace(
         is_cpu=lambda: False,
+        is_cuda=lambda: major > 0,
         is_rocm=lambda: False,
         is_arch_support_pdl=lambda: major >= 9,
+        is_device_capability=lambda capability: capability == 10 * major + minor,
         is_device_capability_family=lambda family: family == 10 * major,
     )
     stand_in("vllm.platforms", current_platform=platform)
-    stand_in("vllm.triton_utils", HAS_TRITON=True, triton=triton, tl=tl, tldevice=None)
+    stand_in(
+        "vllm.triton_utils",
+        HAS_TRITON=True,
+        triton=triton,
+        tl=tl,
+        tldevice=None,
+        use_tensor_descriptor=lambda: False,  # its default on NVIDIA's GPUs
+        tensor_descriptor_compatible=None,
+    )
+    stand_in("vllm.triton_utils.allocation", set_triton_allocator=None)
     stand_in("vllm.envs")
     stand_in("vllm.logger", init_logger=logging.getLogger)
     stand_in("vllm.utils.platform_utils", get_device_name_as_file_name=None)
