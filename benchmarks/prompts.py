@@ -133,7 +133,7 @@ def measure_prompts(
     if not repeats:
         return {}
     right_output, right_state = _answer(case)
-    return {
+    return {  # The errors come first, since a peer's timed passes overwrite its state.
         "error": relative_error(output, right_output),
         "state_error": relative_error(state, right_state),
         "us": queued_time(contestant.run, case.device, repeats, contestant.prepare),

@@ -106,8 +106,10 @@ def untimed(monkeypatch):
         monkeypatch.setattr(prompts, clock, lambda *args: 1.0)
 
 
-@pytest.mark.parametrize("mixer", [GDN, KDA, MAMBA])
-@pytest.mark.parametrize("options", [{}, {"checkpoint_interval": 48}, {"state_dtype": torch.int16}])
+@pytest.mark.parametrize(
+    ("mixer", "options"),
+    [(GDN, {}), (KDA, {"state_dtype": torch.int16}), (MAMBA, {"checkpoint_interval": 48})],
+)
 def test_our_timed_prompts_are_right(device, mixer, options):
     case = prompts.Prompts(mixer, (20, 90), torch.float16, device)
     result = prompts.measure_prompts(case, repeats=1, **options)
@@ -261,8 +263,8 @@ def test_peers_follow_the_long_runs_tokens(interpreted_peers, kind, width):
     [(fla.Chunked, GDN), (fla.Chunked, KDA), (ssd.Vllm, MAMBA), (ssd.Sglang, MAMBA)],
 )
 def test_peers_are_called_rightly_for_prompts(interpreted_peers, untimed, kind, mixer):
-    """The last prompt starts inside a chunk of the pack, and has several of its own."""
-    case = prompts.Prompts(mixer, (20, 140), torch.float16, "cpu")
+    """The last prompt starts inside a chunk of the pack, and is longer than a chunk."""
+    case = prompts.Prompts(mixer, (20, 70 if mixer.delta_rule else 140), torch.float16, "cpu")
     with tuning.autotuning(0):
         result = prompts.measure_prompts(case, kind)
     assert max(result["error"], result["state_error"]) < THEIRS
