@@ -6,7 +6,7 @@ import torch
 
 from hybridstate.config import CacheConfig
 from hybridstate.integrations import plugins
-from hybridstate.memory import MemoryPlan
+from hybridstate.memory import MemoryPlan, dtype_name
 from hybridstate.mixers import GatedDelta, KimiDelta, Mamba2, Mixer
 
 
@@ -31,6 +31,6 @@ def active_line(config: CacheConfig, plan: MemoryPlan, prompts_run_in: str) -> s
     """The proof that the plugin runs, which each rank logs."""
     return (
         f"hybridstate is active: {len(config.layers)} layers of {config.mixer}, states of "
-        f"{str(config.state_dtype).removeprefix('torch.')}, drafts of up to {config.max_width}, "
+        f"{dtype_name(config.state_dtype)}, drafts of up to {config.max_width}, "
         f"{config.max_requests} rings, {plan.total_bytes:,} bytes; prompts run in {prompts_run_in}"
     )

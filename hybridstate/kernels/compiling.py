@@ -45,8 +45,8 @@ def warm_layer(buffers: Buffers, rows: Rows) -> None:
     )
     gate = memory[: mixer.value_heads * mixer.decay_dim]
     weights = MixerWeights(memory.view(mixer.conv_dim, -1), gate, gate)
-    # The form of verify follows the step's size and width, in ranges wider than these steps.
-    sizes = sorted({min(2**power, config.max_requests) for power in range(16)})
+    # Verify has a form for few rows and one for many, at each of these widths.
+    sizes = sorted({1, config.max_requests})
     widths = sorted({min(2**power, config.max_width) for power in range(2, 6)})
     batches = [
         rows._replace(table=rows.table.expand(size, -1), widest=widest)

@@ -31,3 +31,13 @@ def describe(device: torch.device) -> Hardware:
     found = torch.cuda.get_device_properties(device)
     capability = None if torch.version.hip else 10 * found.major + found.minor
     return Hardware(capability, found.multi_processor_count)
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether a graph is being captured on the current stream of this device."""
+    if device.type != "cuda":
+        return False
+    if device.index == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()

@@ -10,7 +10,7 @@ import torch
 
 from hybridstate.errors import HybridStateError, StepError
 from hybridstate.kernels import Buffers
-from hybridstate.pools.staging import capturing
+from hybridstate.kernels.hardware import capturing
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

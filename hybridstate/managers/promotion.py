@@ -14,6 +14,7 @@ from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.checks import INDEX_DTYPES, check_tensor
 from hybridstate.kernels.functions import keep
+from hybridstate.kernels.hardware import capturing
 from hybridstate.kernels.rows import Accepted
 from hybridstate.managers.layers import LayerOrder
 from hybridstate.managers.packing import int64s
@@ -23,7 +24,7 @@ from hybridstate.managers.step import StepRecord
 from hybridstate.managers.steps import Steps
 from hybridstate.managers.verdicts import PerRow, entries_of, entry_count, require_verdict
 from hybridstate.memory import staging_buffers
-from hybridstate.pools.staging import Staging, capturing
+from hybridstate.pools.staging import Staging
 
 
 class Promoter:

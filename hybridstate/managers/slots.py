@@ -14,6 +14,7 @@ from hybridstate.kernels.buffers import empty_buffer, resolve_device
 from hybridstate.kernels.checks import check_tensor
 from hybridstate.kernels.compiling import warm_layer
 from hybridstate.kernels.functions import raise_faults
+from hybridstate.kernels.hardware import capturing
 from hybridstate.kernels.rows import Rows
 from hybridstate.kernels.slots import SlotBatch, SlotBuffers, Tables, Verdicts, check_slot_config
 from hybridstate.managers.guard import Guard, between_replays, guarded
@@ -29,7 +30,6 @@ from hybridstate.managers.slot_inputs import (
 from hybridstate.managers.verdicts import entries_of, require_verdict, verified_sequences
 from hybridstate.memory import BufferSpec, MemoryPlan, plan_slot_memory
 from hybridstate.mixers import MixerWeights
-from hybridstate.pools.staging import capturing
 
 Tensor = torch.Tensor
 

@@ -15,12 +15,12 @@ from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.backend import backend_of
 from hybridstate.kernels.checks import check_parents
+from hybridstate.kernels.hardware import capturing
 from hybridstate.kernels.traced import handle_of
 from hybridstate.managers.guard import Guard
 from hybridstate.managers.packing import PackedRows
 from hybridstate.managers.phases import CLOSED, Phase, closed_error
 from hybridstate.managers.rows import RequestRow
-from hybridstate.pools.staging import capturing
 
 # The stages of a layer, as bits.
 CONVOLVE = 1

@@ -9,6 +9,7 @@ from hybridstate.kernels import Buffers, Rows
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.backend import backend_of
 from hybridstate.kernels.functions import raise_faults
+from hybridstate.kernels.hardware import capturing
 from hybridstate.managers.guard import Guard
 from hybridstate.managers.packing import PackedRows, Packer
 from hybridstate.managers.phases import CLOSED, STATUSES, Phase, closed_error, moved
@@ -16,7 +17,7 @@ from hybridstate.managers.requests import Requests, Status
 from hybridstate.managers.step import Frame, FrameRecord, Step, StepRecord
 from hybridstate.memory import REPORT_LAG, staging_buffers
 from hybridstate.pools.free_list import FreeList
-from hybridstate.pools.staging import Staging, capturing, first_rows_of, upload
+from hybridstate.pools.staging import Staging, first_rows_of, upload
 
 
 class Report(NamedTuple):

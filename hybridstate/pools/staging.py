@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hybridstate.kernels.hardware import capturing
 from hybridstate.memory import BufferSpec
 
 
@@ -51,16 +52,6 @@ class Staging:
 def first_rows_of(tensor: torch.Tensor) -> Callable[[int], torch.Tensor]:
     """`tensor[:count]` as a function. Batch sizes recur, and torch takes long to make a view."""
     return lru_cache(maxsize=16)(lambda count: tensor[:count])
-
-
-def capturing(device: torch.device) -> bool:
-    """Whether a graph is being captured on the current stream of this device."""
-    if device.type != "cuda":
-        return False
-    if device.index == torch.cuda.current_device():
-        return torch.cuda.is_current_stream_capturing()
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
 
 
 def current_stream(device: torch.device) -> torch.Stream:

@@ -9,12 +9,12 @@ import torch
 
 from hybridstate import CapacityError
 from hybridstate.kernels import Buffers
+from hybridstate.kernels.hardware import capturing
 from hybridstate.managers import SlotPolicy
 from hybridstate.pools.checkpoints import Checkpoints
 from hybridstate.pools.pages import PagePool
 from hybridstate.pools.prefixes import Prefix
 from hybridstate.pools.slots import Slots
-from hybridstate.pools.staging import capturing
 from tests.harness.catalogue import HYBRID
 
 

@@ -17,11 +17,11 @@ from hybridstate.integrations.transformers.mirror import mirror
 from hybridstate.integrations.transformers.regions import compile_decoder
 from hybridstate.integrations.transformers.taps import outputs_of
 from hybridstate.integrations.transformers.windows import layer_windows, mixed_attention
+from hybridstate.kernels.hardware import capturing
 from hybridstate.kernels.paged import MAX_HEAD_DIM
 from hybridstate.managers import Step
 from hybridstate.mixers import Attention, Mamba2
 from hybridstate.model_config import why_no_attention
-from hybridstate.pools.staging import capturing
 from hybridstate.spec.ambient import autocast_for
 from hybridstate.spec.watch import ModelWatch
 

@@ -87,7 +87,7 @@ def _input(
 
 
 @triton.jit
-def load_weights(
+def _load_weights(
     operands: Operands,
     channel: tl.tensor,
     inside: tl.tensor,
@@ -205,7 +205,7 @@ def _convolve_windows(
     BLOCKS: tl.constexpr = (C.conv_dim + CHANNELS - 1) // CHANNELS
     row = load_row(rows, tl.program_id(0) // BLOCKS)
     channel = tl.program_id(0) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)
-    weights = load_weights(operands, channel, channel < C.conv_dim, C, ALIGNED)
+    weights = _load_weights(operands, channel, channel < C.conv_dim, C, ALIGNED)
     shape = tl.load(row.fields + table.SHAPE)
     if row.kind & kinds & (table.VERIFY | table.EXTEND) != 0:
         if shape == table.TREE:
@@ -239,7 +239,7 @@ def _convolve_prompts(
     first, inside = chunk * C.chunk, channel < C.conv_dim
     end = tl.minimum(first + C.chunk, row.width)
     if (row.kind == table.PROMPT) & (first < end):
-        weights = load_weights(operands, channel, inside, C, ALIGNED)
+        weights = _load_weights(operands, channel, inside, C, ALIGNED)
         ring = pool.conv_ring
         earlier = _inputs_before(ring, layer, row, operands.x, first, channel, C, ALIGNED)
         for token in range(first, end, RUN):

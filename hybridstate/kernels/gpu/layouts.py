@@ -169,9 +169,9 @@ def arranged(x: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def moved(x: tl.tensor, LAYOUT: tl.constexpr, AXIS: tl.constexpr = 1) -> tl.tensor:
+def moved(x: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """`arranged`, through shared memory in one go, where Triton would move it piece by piece."""
-    return arranged(parked(x, AXIS), LAYOUT)
+    return arranged(parked(x, 1), LAYOUT)
 
 
 @triton.jit

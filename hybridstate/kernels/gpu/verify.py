@@ -47,6 +47,7 @@ from hybridstate.kernels.gpu.serial import verify_serially
 from hybridstate.kernels.gpu.snapshots import verify_with_snapshots
 from hybridstate.kernels.gpu.table import load_row, zero_padding
 from hybridstate.kernels.gpu.views import NOTHING, View, aligned, view
+from hybridstate.kernels.hardware import capturing
 from hybridstate.kernels.rows import LayerInputs, Rows
 from hybridstate.mixers import MixerWeights
 
@@ -138,11 +139,6 @@ def _verify(
 _verify_on_nvidia = with_named_layouts(_verify)
 
 
-def _capturing_stream(device: torch.device) -> torch.cuda.Stream | None:
-    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return torch.cuda.current_stream(device) if is_capturing else None
-
-
 def _launch(
     buffers: Buffers,
     layer: int,
@@ -158,7 +154,7 @@ def _launch(
     heads = rows.table.shape[0] * C.HV
     C, T = tuning.verify(C, rows.widest if is_aligned else C.width, heads, processors)
     # A graph fixes its kernels' order, and another layer's verify has waited for all before it.
-    stream = _capturing_stream(buffers.device)
+    stream = torch.cuda.current_stream(buffers.device) if capturing(buffers.device) else None
     if stream and (last := buffers.notes.captured_verify):
         is_settled = last[0] == stream and last[1] != layer
     launch_often(
@@ -198,12 +194,12 @@ def verify(
     decays = [inputs[3].view(len(out), -1, C.K)] if C.channel_decay else []
     is_aligned = aligned(*inputs[:3], *decays, out)
     if x is not None:
-        mixed, windows = buffers["convolved"][: len(x)], rows.only(table.WINDOWS)
+        mixed = buffers["convolved"]
         are_short_chains = not rows.trees and min(rows.widest, C.width) <= tuning.CONVOLVED_WIDTH
         if are_short_chains and not has_own_kernel and is_aligned and are_aligned(weights, x, out):
             conv = operands_of(weights, x, mixed if buffers.notes.shows_convolved else None)
             return _launch(buffers, layer, rows, conv, views, out, True, False)
-        convolve(buffers, layer, windows, weights, x, mixed)
+        convolve(buffers, layer, rows.only(table.WINDOWS), weights, x, mixed[: len(x)])
     if C.snapshots:
         return verify_with_snapshots(buffers, layer, rows, views, out)
     if has_own_kernel:

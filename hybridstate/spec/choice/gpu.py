@@ -4,7 +4,6 @@ The cutoff is found by bisection, with a program for each node. A pass reads onl
 best score reaches its pivot. Under top-k those are about k chunks, whatever the vocabulary.
 """
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +49,7 @@ def penalise(logits: Tensor, marks: Tensor, lines: Tensor, settings: Settings) -
     rows, width, vocabulary = logits.shape
     scores = logits.new_empty(logits.shape, dtype=torch.float32)
     penalties = settings.repetition, settings.presence, settings.frequency
-    with _device_of(logits):
+    with torch.cuda.device_of(logits):  # Triton launches on the current device.
         _penalise[rows * width, triton.cdiv(vocabulary, TOKENS.value)](
             logits.contiguous(), scores, marks, lines.contiguous(), *penalties, width, vocabulary,
             enable_fp_fusion=False,
@@ -178,14 +177,9 @@ def find_cutoff(chunks: Tensor, peaks: Tensor, settings: Settings) -> tuple[Tens
     cutoff, goal = peaks.new_zeros(rows, width, 1), peaks.new_zeros(rows, width, 1)
     above, ties = torch.zeros_like(ranked), torch.zeros_like(ranked, dtype=torch.int32)
     filters = settings.scale, settings.top_k, settings.top_p, settings.reach, settings.margin
-    with _device_of(chunks):
+    with torch.cuda.device_of(chunks):
         _find_cutoff[(rows * width,)](
             chunks.contiguous(), ranked, order, *filters, cutoff, goal, above, ties,
             width, count, size, triton.next_power_of_2(count), num_warps=8, enable_fp_fusion=False,
         )  # fmt: skip
     return cutoff, goal, above, ties
-
-
-def _device_of(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
