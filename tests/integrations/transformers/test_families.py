@@ -8,6 +8,8 @@ from hybridstate.integrations.transformers import generate
 from hybridstate.spec import SuffixDrafter
 from tests.harness.tiny_models import COMMON, PROMPTS, transformers, variant
 
+pytestmark = pytest.mark.filterwarnings("ignore:running without CUDA graphs")
+
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "mscale_all_dim": 1.0}
 BIASES = {"attention_bias": True, "mlp_bias": True, "mamba_proj_bias": True}
 LIMIT = {"time_step_limit": (0.3, 0.4)}
@@ -59,11 +61,12 @@ def name_of(value):
     ids=name_of,
 )
 @torch.no_grad()
-def test_an_option_gives_transformers_tokens(family, changes):
+def test_an_option_gives_transformers_tokens(family, changes, device):
     model, prompts = variant(family, **changes), PROMPTS[1:3]
-    for prompt, output in zip(prompts, generate(model, prompts, 12, SuffixDrafter()), strict=True):
+    outputs = generate(model.to(device), prompts, 12, SuffixDrafter())
+    for prompt, output in zip(prompts, outputs, strict=True):
         # transformers can leave a limit on dt out when it decodes from its cache.
-        logits = model(torch.tensor([prompt + output]), use_cache=False).logits
+        logits = model.cpu()(torch.tensor([prompt + output]), use_cache=False).logits
         assert output == logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
         assert len(set(output)) > 4
 
