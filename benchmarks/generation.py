@@ -193,16 +193,20 @@ class Benchmark:
     def choosing(self, method, batch, steps):
         """The choice of a step's tokens alone, from normal logits that spread over the vocabulary.
 
-        The model's own logits have one clear winner, which is the filters' easiest case.
+        The model's own logits have one clear winner, which is the filters' easiest case. Under
+        Zipf's law, top-p cuts far out in a long tail.
         """
         device, rows = self.model.device, batch * (self.options.depth + 1)
         shape, backend = (rows, self.model.config.vocab_size), "triton" if self.on_gpu else "torch"
-        logits, times = 2 * torch.randn(shape, dtype=self.model.dtype, device=device), {}
+        normal, times = 2 * torch.randn(shape, dtype=self.model.dtype, device=device), {}
+        ranks = 1 + torch.randperm(shape[1], device=device)
+        zipf = (15 - 1.1 * ranks.log() + 0.15 * normal).to(normal.dtype)
         draws = torch.arange(3 * rows, device=device).view(rows, 3)
-        for name, sampling in [
-            ("greedy", None),
-            ("top-k and top-p", FILTERS),
-            ("top-p", Sampling(top_p=0.95)),
+        for name, sampling, logits in [
+            ("greedy", None, normal),
+            ("top-k and top-p", FILTERS, normal),
+            ("top-p", Sampling(top_p=0.95), normal),
+            ("top-p, Zipf", Sampling(top_p=0.95), zipf),
         ]:
             settings = sampling and torch.tensor([Settings.of(sampling)] * rows, device=device)
             choices = ChoiceBatch(settings=settings, draws=draws)
@@ -315,7 +319,7 @@ def sampling_suite(benchmark, options, cells):
 
 
 def width_suite(benchmark, options, cells):
-    for batch in options.batches:
+    for batch in options.width_batches or options.batches:
         yield benchmark.measure("plain", batch, options.adaptive_steps, chance=0)
         for chance in options.chances:
             yield benchmark.measure("adaptive", batch, options.adaptive_steps, chance=chance)
@@ -338,7 +342,8 @@ def parse():
     add("--steps", type=int, default=24, help="timed steps in a cell")
     add("--depth", type=int, default=3, help="draft tokens in a row")
     add("--chance", type=float, default=0.8, help="that a draft token is right")
-    add("--chances", type=float, nargs="+", default=[0, 0.8], help="the same, in the suite width")
+    add("--chances", type=float, nargs="+", default=[0, 0.4, 0.8], help="the same, in width")
+    add("--width-batches", type=int, nargs="+", help="in the suite width (--batches)")
     add("--adaptive-steps", type=int, default=128, help="timed steps in the suite width")
     add("--seconds", type=float, default=85, help="start no cell after this long")
     options = parser.parse_args()
