@@ -128,7 +128,9 @@ class MTPDrafter(NeuralDrafter):
         call = getattr(self.layers, "fill_cache", self.layers) if is_last else self.layers
         return self._call(call, stage, step, runs)
 
-    def _call(self, call: Callable[..., Tensor], stage: int, step: Step, runs: DraftNodes) -> Tensor:
+    def _call(
+        self, call: Callable[..., Tensor], stage: int, step: Step, runs: DraftNodes
+    ) -> Tensor:
         assert runs.hidden is not None
         return call(self.cache, step, stage, runs.tokens.flatten(), runs.hidden.flatten(0, -2))
 

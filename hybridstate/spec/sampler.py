@@ -113,7 +113,9 @@ class Sampler:
             judge, lines = judge._replace(history=self.history), self.history.lines
         ends = (len(r.prompt) + len(r.output) + (unread is not None) for r in requests)
         # A row without penalties may read any line, since its settings ignore what is there.
-        draws = [(self._keys[r], end, lines.get(r, 0)) for r, end in zip(requests, ends, strict=True)]
+        draws = [
+            (self._keys[r], end, lines.get(r, 0)) for r, end in zip(requests, ends, strict=True)
+        ]
         return judge, replace(
             batch,
             settings=staged(np.array([own.settings for own in rules]), cache.device),

@@ -150,8 +150,10 @@ class Verifier:
     def start(
         self, requests: Sequence[Request], layers: tuple[int, ...], roots: torch.Tensor | None
     ) -> Started:
-        """Launch plain decoding. `roots` are the tokens after the outputs, if a step has some."""
-        judge, batch = self._prepare(requests, roots_only(requests, self.cache.device, roots), roots)
+        """Launch plain decoding. `roots` are the newest tokens, if only the device has those."""
+        judge, batch = self._prepare(
+            requests, roots_only(requests, self.cache.device, roots), roots
+        )
         rows = [Verify(request, 1) for request in requests]
         with self.runner.run(partial(self._forward, layers, judge, None), rows, 1, batch) as run:
             return Started(requests, *run)

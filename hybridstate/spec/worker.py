@@ -394,7 +394,8 @@ class SpecWorker:
         stays_plain = (self.drafter is None or width == 1) and self._lookahead.is_possible
         following = self._scheduler.following(decoding) if stays_plain else []
         if early or following:
-            width, meanwhile = width and 1, self._link.meanwhile(decoding)
+            width = 1  # Even if the tuner now wants more, since this step may have started.
+            meanwhile = self._link.meanwhile(decoding)
             verified = self._lookahead.decode(decoding, following, layers, meanwhile)
         else:
             verified = self._draft_and_verify(decoding, chunks, width, stats)

@@ -57,7 +57,8 @@ def test_the_results_are_the_same_through_stops_arrivals_and_preemptions(
 def test_each_step_starts_before_the_wait_for_the_last_and_none_is_repeated(events, device):
     worker = counting_worker(device)
     stopping, short, long = (
-        worker.submit([0], limit, stop_tokens=stops) for limit, stops in [(9, [2]), (4, []), (5, [])]
+        worker.submit([0], limit, stop_tokens=stops)
+        for limit, stops in [(9, [2]), (4, []), (5, [])]
     )
     updates = [worker.step() for _ in range(5)]
     assert events == [3, 3, "wait", 2, "wait", 1, "wait", "wait"]
