@@ -33,11 +33,11 @@ def test_layers_workers_and_batch_sizes_share_their_forms(device):
     right = greedy(model, PROMPTS, 12)
     drafter = MTPDrafter(tiny_head("qwen3_5", device, compile=True), depth=2, top_k=2)
     assert generate(model, PROMPTS[:1], 12, drafter, **OPTIONS) == right[:1]
-    # Two kinds of layer, the rotary embedding, the last norm and the head.
-    assert counters["stats"]["unique_graphs"] == 5
+    # Two kinds of layer, the rotary embedding, the last norm, and the head in whole and in part.
+    assert counters["stats"]["unique_graphs"] == 6
     assert generate(model, PROMPTS, 12, drafter, stats=stats, **OPTIONS) == right
     assert generate(model, PROMPTS[2:3], 12, **OPTIONS) == right[2:3]
-    assert counters["stats"]["unique_graphs"] == 5
+    assert counters["stats"]["unique_graphs"] == 6
     assert device == "cpu" or stats.graph_steps >= stats.steps - 1
 
     eager, plain = Stats(), MTPDrafter(tiny_head("qwen3_5", device), depth=2, top_k=2)
