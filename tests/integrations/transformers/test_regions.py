@@ -3,7 +3,6 @@
 import copy
 import gc
 import weakref
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from hybridstate import ConfigError
-from hybridstate.integrations.transformers import CachedModel, generate, make_worker
+from hybridstate.integrations.transformers import CachedModel, generate, make_worker, regions
 from hybridstate.spec import MTPDrafter, Stats, SuffixDrafter
 from tests.harness.tiny_models import MAX_WIDTH, PROMPTS, greedy, tiny_head, tiny_model
 
@@ -22,7 +21,7 @@ OPTIONS = {"compile": True, "max_width": MAX_WIDTH}
 def only_traced_on_a_cpu():
     """Building C++ would take a minute."""
     backend = "inductor" if torch.cuda.is_available() else "aot_eager"
-    with mock.patch("torch.compile", partial(torch.compile, backend=backend)):
+    with mock.patch.object(regions, "BACKEND", backend):
         yield
 
 
