@@ -1,0 +1,180 @@
+"""What the solve of each chunk leaves for the scan, and where.
+
+With `r = v + from_keys·(S erasersᵀ)`, a chunk's output is `from_queries·(S queriesᵀ) + r mixᵀ`, and
+the state after it is `S·total + (to_end·(r solutionᵀ)) writers`.
+
+With a decay per token, erasers and writers are the keys as they came. With one per channel, the
+solve stores the queries and both of these with their decays, and the writers take in the solution.
+Mamba2 has neither erasers nor a solution.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from hybridstate import memory
+from hybridstate.kernels import rows as table
+from hybridstate.kernels.gpu.arithmetic import Parts, narrow, widen
+from hybridstate.kernels.gpu.hopper.pipeline import fetch
+from hybridstate.kernels.gpu.layouts import by_channel, column_numbers, in_memory, line_numbers
+from hybridstate.kernels.gpu.overlap import prefetch
+from hybridstate.kernels.gpu.table import load_row, row_fields
+from hybridstate.kernels.gpu.views import View, block
+
+CHUNK = tl.constexpr(memory.WIDE_CHUNK)
+#: A triangle is solved and stored in square blocks of this size.
+BLOCK = tl.constexpr(16)
+TRIANGLE_WIDTH = tl.constexpr(memory.TRIANGLE_WIDTH)
+
+MIX, SOLUTION = tl.constexpr(0), tl.constexpr(1)
+ERASERS, QUERIES, WRITERS = map(tl.constexpr, range(3))
+FROM_KEYS, FROM_QUERIES, TO_END, TOTAL = map(tl.constexpr, range(memory.PROMPT_SCALARS))
+
+
+class Workspace(NamedTuple):
+    matrices: View
+    scalars: View
+    keys: View  # these two are only for a decay per channel
+    totals: View
+
+
+class Chunk(NamedTuple):
+    """Its number in the step, its first packed token, and the prompt's tokens from there on."""
+
+    number: Any
+    first: Any
+    left: Any
+
+
+@triton.constexpr_function
+def in_lines(C: Any) -> Any:
+    """Of a chunk's tokens in memory. Whatever their width, a thread has the same four."""
+    return in_memory(C, CHUNK.value, 64, tl.bfloat16)
+
+
+@triton.jit
+def chunks_before(fields: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The number of a row's first chunk. The table counts narrower ones, so some go unused."""
+    narrower = tl.load(fields + table.CHUNKS_BEFORE, exists, 2**30)
+    return narrower // (CHUNK // C.chunk) + tl.load(fields + table.PROMPTS_BEFORE, exists, 2**30)
+
+
+@triton.jit
+def find_chunk(rows: View, count: tl.tensor, number: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """A chunk and its row. An unused number has no tokens left."""
+    found = -1
+    for base in range(0, count, 128):
+        index = base + column_numbers(128, by_channel(C, 128))
+        before = chunks_before(row_fields(rows, index), index < count, C)
+        found += tl.sum(tl.sum((before <= number).to(tl.int32), 1), 0)
+    row = load_row(rows, found)
+    done = (number - chunks_before(row.fields, True, C)) * CHUNK
+    return Chunk(number, row.first + done, (row.width - done) * (row.kind == table.PROMPT)), row
+
+
+@triton.jit
+def following(chunk: Chunk) -> Chunk:
+    return Chunk(chunk.number + 1, chunk.first + CHUNK, chunk.left - CHUNK)
+
+
+@triton.jit
+def _triangle_start(
+    work: Workspace,
+    head: tl.tensor,
+    chunk: Chunk,
+    WHICH: tl.constexpr,
+    PART: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    lines = block(work.matrices, head, WHICH * C.parts + PART, tl.bfloat16, True)
+    return lines + chunk.first.to(tl.int64) * TRIANGLE_WIDTH
+
+
+@triton.jit
+def _triangle(chunk: Chunk, C: tl.constexpr) -> tl.tuple:
+    """Offsets `[target, source]` that leave out the blocks above the diagonal, and a mask.
+
+    Short lines come first, so a chunk that is cut short stays within its own tokens' share.
+    """
+    LAYOUT: tl.constexpr = in_lines(C)
+    target, source = line_numbers(CHUNK, LAYOUT), column_numbers(CHUNK, LAYOUT)
+    above = target // BLOCK
+    width = (above + 1) * BLOCK
+    offset = (above * (BLOCK // 2) + target % BLOCK) * (above + 1) * BLOCK + source
+    return offset, (source < width) & (target < chunk.left)
+
+
+@triton.jit
+def store_triangle(
+    work: Workspace,
+    head: tl.tensor,
+    chunk: Chunk,
+    WHICH: tl.constexpr,
+    parts: Parts,
+    C: tl.constexpr,
+) -> None:
+    """From rooms."""
+    offset, kept = _triangle(chunk, C)
+    for i in tl.static_range(len(parts.terms)):
+        at = _triangle_start(work, head, chunk, WHICH, i, C) + offset
+        tl.store(at, leaving(parts.terms[i], C), kept)
+
+
+@triton.jit
+def fetch_triangle(
+    work: Workspace,
+    head: tl.tensor,
+    chunk: Chunk,
+    WHICH: tl.constexpr,
+    into: Parts,
+    C: tl.constexpr,
+) -> None:
+    offset, kept = _triangle(chunk, C)
+    for i in tl.static_range(len(into.terms)):
+        fetch(into.terms[i], _triangle_start(work, head, chunk, WHICH, i, C) + offset, kept)
+
+
+@triton.jit
+def prefetch_triangle(
+    work: Workspace,
+    head: tl.tensor,
+    chunk: Chunk,
+    WHICH: tl.constexpr,
+    PARTS: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    size = tl.minimum(chunk.left, CHUNK) * TRIANGLE_WIDTH
+    for i in tl.static_range(PARTS):
+        prefetch(_triangle_start(work, head, chunk, WHICH, i, C), size, C)
+
+
+@triton.jit
+def leaving(part: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """What a room holds, as it is best stored to memory."""
+    x = part.load(in_lines(C))
+    return x if x.dtype == tl.bfloat16 else narrow(widen(x), tl.bfloat16)
+
+
+@triton.jit
+def decayed_start(
+    work: Workspace,
+    head: tl.tensor,
+    chunk: Chunk,
+    WHICH: tl.constexpr,
+    PART: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Of one part of a chunk's erasers, queries or writers, with a line for each token."""
+    lines = block(work.keys, head, WHICH * C.parts + PART, tl.bfloat16, True)
+    return lines + chunk.first.to(tl.int64) * C.K
+
+
+@triton.jit
+def scalars_at(work: Workspace, head: tl.tensor, which: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return block(work.scalars, head, which, tl.float32, False) + token
+
+
+@triton.jit
+def totals_at(work: Workspace, head: tl.tensor, chunk: Chunk, channel: tl.tensor) -> tl.tensor:
+    return block(work.totals, head, chunk.number, tl.float32, True) + channel
