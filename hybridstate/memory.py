@@ -21,6 +21,8 @@ PROMPT_SCALARS = 4
 WIDE_CHUNK = 64
 #: Numbers per token in a triangular matrix of such a chunk, which is kept in blocks of 16.
 TRIANGLE_WIDTH = 40
+#: The least tokens in a segment of a prompt that those kernels cut up.
+SEGMENT_TOKENS = 1024
 #: Steps that the host may be ahead of the device. The device's reports are this old when read.
 REPORT_LAG = 3
 #: Reads, flushes and copies of states that the host may queue before it waits for the first.
@@ -48,6 +50,15 @@ class Sizes(Protocol):
     num_pages: int
     page_size: int
     max_length: int
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A prompt has a segment for every `tokens`, up to `most`, if that makes at least `fewest`."""
+
+    tokens: int
+    fewest: int
+    most: int
 
 
 @dataclass(frozen=True)
@@ -136,6 +147,26 @@ def wide_chunks(config: Sizes, tokens: int, prompts: int) -> int:
     """A bound on the numbers that those kernels give to the chunks of a step."""
     narrow = prompt_chunk(config)
     return (tokens // narrow + prompts) // (WIDE_CHUNK // narrow) + prompts
+
+
+def prompt_cut(config: Sizes) -> Cut:
+    """Segments that fill an H100 in a step of 16,384 tokens. More heads fill it without any."""
+    mixer = config.mixer
+    assert mixer is not None
+    programs = mixer.value_heads * mixer.value_dim // 64
+    # Finding what a segment erases takes twice the programs, and most of a scan's work.
+    if programs > (32 if mixer.delta_rule else 64):
+        return Cut(SEGMENT_TOKENS, 3, 0)
+    most = min(16, 256 // programs)
+    return Cut(SEGMENT_TOKENS * (16 // most), 3, most)
+
+
+def prompt_segments(config: Sizes, tokens: int, prompts: int) -> int:
+    """A bound on the numbers that those kernels give to the segments of a step."""
+    cut, narrow = prompt_cut(config), prompt_chunk(config)
+    if not cut.most or tokens < cut.fewest * cut.tokens:
+        return 0
+    return (tokens // narrow + prompts) // (cut.tokens // narrow)
 
 
 def readable_history(config: Sizes) -> int:
@@ -275,6 +306,10 @@ def _prompt_buffers(config: Sizes, mixer: Mixer) -> list[BufferSpec]:
             BufferSpec("prompt_keys", keys, torch.bfloat16, "cache"),
             BufferSpec("prompt_totals", totals, torch.float32, "cache"),
         ]
+    if is_wide and (segments := prompt_segments(config, tokens, config.max_requests)):
+        lines = mixer.value_dim + mixer.key_dim * mixer.delta_rule
+        summaries = (segments, heads, lines, mixer.key_dim)
+        specs.append(BufferSpec("prompt_segments", summaries, torch.float32, "cache"))
     return specs
 
 

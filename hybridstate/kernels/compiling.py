@@ -60,5 +60,5 @@ def warm_layer(buffers: Buffers, rows: Rows) -> None:
         for batch in batches:
             for unconvolved in (x, None):
                 backend.verify(buffers, 0, batch, weights, inputs, inputs[2], unconvolved)
-        for batch in (rows, rows._replace(checkpoints=True)):
+        for batch in (rows, rows._replace(num_tokens=config.max_step_tokens, checkpoints=True)):
             backend.prefill(buffers, 0, batch, weights, inputs, inputs[2])

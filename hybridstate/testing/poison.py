@@ -7,7 +7,14 @@ from hybridstate.managers import RecurrentCacheManager
 from hybridstate.managers.books import Books
 
 Tensor = torch.Tensor
-WORKSPACE = ("convolved", "prompt_matrices", "prompt_scalars", "prompt_keys", "prompt_totals")
+WORKSPACE = (
+    "convolved",
+    "prompt_matrices",
+    "prompt_scalars",
+    "prompt_keys",
+    "prompt_totals",
+    "prompt_segments",
+)
 RINGS = ("conv_ring", "ring_d", "ring_k", "ring_g", "snapshots")
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from hybridstate import Extend, Verify
+from hybridstate import Extend, Verify, memory
 from hybridstate.memory import WIDE_CHUNK, has_wide_chunks
 from hybridstate.testing import workloads
 from hybridstate.testing.driver import Driver
@@ -13,6 +13,17 @@ from tests.harness.catalogue import CONFIGS, WIDE, triton_cases
 from tests.kernels.test_bits import StridedDriver
 
 DEFAULTS = ("gdn128-bf16", "mamba128-bf16", "kda128-bf16")
+
+
+def assert_checkpoints(driver, positions):
+    cache, history = driver.cache, driver.expected["a"].history()
+    found = cache.checkpoints("a")
+    assert set(found) == positions
+    for position, slot in found.items():
+        cache.allocate(position, copy_from=slot, num_tokens=position)
+        driver.check_state("a checkpoint", cache.read(position), history[position - 1])
+        cache.free(position)
+    driver.finish()
 
 
 def test_these_configs_have_wide_chunks():
@@ -60,13 +71,7 @@ def test_checkpoints_between_chunks_and_inside_them(case, interval, own):
     driver = Driver(cache, every_token=True)
     driver.allocate("a")
     driver.step([Extend("a", 136, checkpoint=(own, None))])
-    history, found = driver.expected["a"].history(), cache.checkpoints("a")
-    assert set(found) == {own, *(range(interval, 137, interval) if interval else ())}
-    for position, slot in found.items():
-        cache.allocate(position, copy_from=slot, num_tokens=position)
-        driver.check_state("a checkpoint", cache.read(position), history[position - 1])
-        cache.free(position)
-    driver.finish()
+    assert_checkpoints(driver, {own, *(range(interval, 137, interval) if interval else ())})
 
 
 @triton_cases(*DEFAULTS, interpret=["mamba128-bf16"])
@@ -78,3 +83,42 @@ def test_a_prompts_bits_depend_on_neither_neighbours_nor_strides(case):
     rows = [Extend("before", 37), Extend("a", 150), Extend("after", 20)]
     assert torch.equal(crowd.step(rows).outputs["a"], expected)
     assert torch.equal(crowd.check("a").ssm, alone.check("a").ssm)
+
+
+@pytest.fixture
+def short_segments(case, monkeypatch):
+    """The tokens in a segment. The interpreter has no time for real ones."""
+    if case.interpreted:
+        monkeypatch.setattr(memory, "SEGMENT_TOKENS", WIDE_CHUNK)
+    return memory.prompt_cut(case.config).tokens
+
+
+@triton_cases(*DEFAULTS, "gdn-no-low-parts", interpret=DEFAULTS)
+def test_a_prompt_that_is_cut_into_segments(case, short_segments):
+    """With slow decay, or else a segment would forget the state before it."""
+    length = 4 * short_segments + 50
+
+    def start():
+        cache = case(layers=[3], max_step_tokens=length + 256)
+        driver = Driver(cache, edit_weights=lambda weights: weights.A_log.sub_(6), slow_decay=True)
+        driver.allocate("a", "b", "c")
+        driver.step([Extend("a", 3)])
+        return driver
+
+    alone, crowd = start(), start()
+    assert "prompt_segments" in alone.cache.buffers
+    expected = alone.step([Extend("a", length)]).outputs["a"]
+    rows = [Extend("b", 100), Extend("a", length), Extend("c", 1)]
+    assert torch.equal(crowd.step(rows).outputs["a"], expected)
+    assert torch.equal(crowd.check("a").ssm, alone.check("a").ssm)
+    crowd.finish()
+
+
+@triton_cases("mamba128-bf16", "gdn128-bf16")
+def test_checkpoints_where_segments_meet(case, short_segments):
+    length, own = 3 * short_segments, 2 * short_segments - 1
+    sizes = {"max_step_tokens": length, "checkpoint_interval": short_segments}
+    driver = Driver(case(layers=[3], num_checkpoints=4, **sizes), every_token=True)
+    driver.allocate("a")
+    driver.step([Extend("a", length, checkpoint=(own, None))])
+    assert_checkpoints(driver, {own, *range(short_segments, length + 1, short_segments)})

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -12,25 +13,33 @@ from hybridstate.kernels.gpu.hopper.by_channel import solve_by_channel
 from hybridstate.kernels.gpu.hopper.by_token import solve_by_token
 from hybridstate.kernels.gpu.hopper.checkpoints import advance_checkpoints
 from hybridstate.kernels.gpu.hopper.pipeline import WARPS
-from hybridstate.kernels.gpu.hopper.scan import scan_wide_chunks
+from hybridstate.kernels.gpu.hopper.scan import scan_wide_chunks, summarize_segments
+from hybridstate.kernels.gpu.hopper.segments import link_segments
 from hybridstate.kernels.gpu.hopper.tiles import ROWS
 from hybridstate.kernels.gpu.hopper.workspace import Workspace
 from hybridstate.kernels.gpu.launch import Shape, launch, prepared, with_named_layouts
 from hybridstate.kernels.gpu.mixer import input_views
 from hybridstate.kernels.gpu.views import NOTHING, aligned, view
 from hybridstate.kernels.rows import LayerInputs, Rows
-from hybridstate.memory import wide_chunks
+from hybridstate.memory import prompt_cut, prompt_segments, wide_chunks
 from hybridstate.mixers import MixerWeights
 
-_solve_by_token, _solve_by_channel, _scan, _advance_checkpoints = (
-    plain if INTERPRETED else with_named_layouts(plain)
-    for plain in (solve_by_token, solve_by_channel, scan_wide_chunks, advance_checkpoints)
-)
+
+@functools.cache
+def _as_run(plain: Any) -> Any:
+    return plain if INTERPRETED else with_named_layouts(plain)
 
 
 @functools.cache
 def _with_layouts(C: Shape) -> Shape:
     return C if INTERPRETED else replace(C, warps=WARPS)
+
+
+def _are_aligned(inputs: LayerInputs, out: torch.Tensor, C: Shape) -> bool:
+    """The aligned form also takes the bytes from one token to the next as 32 bits."""
+    decays = [inputs[3].view(len(out), -1, C.K)] if C.channel_decay else []
+    tensors = (*inputs[:3], *decays, out)
+    return aligned(*tensors) and all(tensor.stride(0) < 2**31 for tensor in tensors)
 
 
 def prefill(
@@ -42,44 +51,29 @@ def prefill(
     out: torch.Tensor,
 ) -> None:
     C, pool, marks, *_ = prepared(buffers)
-    C, views = _with_layouts(C), input_views(inputs, weights)
-    where = view(rows.table), rows.table.shape[0]
+    C, cut, views = _with_layouts(C), prompt_cut(buffers.config), input_views(inputs, weights)
+    where, is_aligned = (view(rows.table), rows.table.shape[0]), _are_aligned(inputs, out, C)
     names = (f"prompt_{field}" for field in Workspace._fields)
     work = Workspace(*(view(buffers[name]) if name in buffers else NOTHING for name in names))
-    decays = [inputs[3].view(len(out), -1, C.K)] if C.channel_decay else []
-    is_aligned = aligned(*inputs[:3], *decays, out)
-    chunks = wide_chunks(buffers.config, rows.num_tokens, rows.num_prompts)
-    run = functools.partial(launch, buffers, num_warps=WARPS)
+    sizes = buffers.config, rows.num_tokens, rows.num_prompts
+    chunks, segments, tiles = wide_chunks(*sizes), prompt_segments(*sizes), C.HV * C.V // ROWS.value
+
+    def run(plain: Any, programs: int, *arguments: Any, **options: Any) -> None:
+        launch(buffers, _as_run(plain), (programs,), *arguments, num_warps=WARPS, **options)
+
+    solving = (*where, views, work, C, is_aligned)
     if C.channel_decay:
-        run(
-            _solve_by_channel,
-            (chunks * C.HV,),
-            *where,
-            views,
-            work,
-            C,
-            is_aligned,
-            overlap=C.overlap,
-        )
+        run(solve_by_channel, chunks * C.HV, *solving, overlap=C.overlap)
     else:
         heads = math.gcd(C.HV // C.H, WARPS)
-        grid = (chunks * C.HV // heads,)
-        run(_solve_by_token, grid, *where, views, work, C, is_aligned, heads, overlap=C.overlap)
+        run(solve_by_token, chunks * C.HV // heads, *solving, heads, overlap=C.overlap)
+    if segments:
+        passages = C.HV * C.K * C.delta_rule // ROWS.value
+        run(summarize_segments, segments * (tiles + passages), pool, layer, *solving, cut)
+        run(link_segments, segments * tiles, *where, work, C, cut)
     # Started early, the scan's few long programs would pair up on the first free multiprocessors.
-    grid = (rows.num_prompts * C.HV * C.V // ROWS.value,)
-    run(
-        _scan,
-        grid,
-        pool,
-        marks,
-        layer,
-        *where,
-        int(rows.checkpoints),
-        views,
-        work,
-        view(out),
-        C,
-        is_aligned,
-    )
+    step = (pool, marks, layer, *where)
+    scanning = (segments, int(rows.checkpoints), views, work, view(out), C, is_aligned, cut)
+    run(scan_wide_chunks, (segments + rows.num_prompts) * tiles, *step, *scanning)
     if rows.checkpoints:
-        run(_advance_checkpoints, (chunks * C.HV,), pool, marks, layer, *where, views, C)
+        run(advance_checkpoints, chunks * C.HV, *step, views, C)

@@ -3,15 +3,33 @@
 import triton
 import triton.language as tl
 
-from hybridstate.kernels.gpu.arithmetic import widen
-from hybridstate.kernels.gpu.history import head_state, round_tile, store_tile, tile_pointers
+from hybridstate.kernels.gpu.arithmetic import dot, parked_parts, split, widen
+from hybridstate.kernels.gpu.history import (
+    head_ring,
+    head_state,
+    load_folded,
+    load_history_d,
+    round_tile,
+    store_folded,
+    store_tile,
+    tile_pointers,
+)
 from hybridstate.kernels.gpu.hopper.pipeline import fetch
 from hybridstate.kernels.gpu.hopper.workspace import CHUNK, Chunk, in_lines
 from hybridstate.kernels.gpu.integers import as_floats, scales_of
 from hybridstate.kernels.gpu.internals import number
 from hybridstate.kernels.gpu.launch import Pool
-from hybridstate.kernels.gpu.layouts import column_numbers, in_memory, line_numbers, products
+from hybridstate.kernels.gpu.layouts import (
+    arranged,
+    column_numbers,
+    in_memory,
+    line_numbers,
+    operand,
+    products,
+)
 from hybridstate.kernels.gpu.overlap import prefetch_addresses
+from hybridstate.kernels.gpu.ring import weigh_history
+from hybridstate.kernels.gpu.table import Row
 from hybridstate.kernels.gpu.views import View, element
 
 #: Of the state, for each program.
@@ -108,3 +126,23 @@ def store_state(
 ) -> None:
     rounded = round_tile(state, layer, head, lane, position, C)
     store_tile(head_state(pool.ssm, layer, slot, head, C), lane, rounded, C)
+
+
+@triton.jit
+def first_state(
+    pool: Pool, layer: tl.tensor, row: Row, head: tl.tensor, lane: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """These rows of the state, with the ring's tokens, which the ring then gives up."""
+    state = load_state(head_state(pool.ssm, layer, row.slot, head, C), lane, C)
+    if not C.snapshots:
+        ring = head_ring(pool, layer, row.ring, head, C)
+        folded = load_folded(ring, lane)
+        for offset in range(0, row.position - folded, 16):
+            done = folded + offset
+            d = load_history_d(ring, done, row.position - done, lane, ROWS, 16, C)
+            history = weigh_history(ring, done, row.position - done, 16, C)
+            to_end = 1.0 if C.channel_decay else arranged(history.to_end, operand(C, 0))
+            update = dot(split(widen(d) * to_end, C.fine_parts), parked_parts(history.keys, 1))
+            state = tl.fma(state, arranged(history.total, products(C)), update)
+        store_folded(ring, lane, lane + ROWS, row.position + row.width, C)
+    return state

@@ -19,7 +19,7 @@ from hybridstate.kernels.gpu.arithmetic import Parts, narrow, widen
 from hybridstate.kernels.gpu.hopper.pipeline import fetch
 from hybridstate.kernels.gpu.layouts import by_channel, column_numbers, in_memory, line_numbers
 from hybridstate.kernels.gpu.overlap import prefetch
-from hybridstate.kernels.gpu.table import load_row, row_fields
+from hybridstate.kernels.gpu.table import Row, load_row, row_fields
 from hybridstate.kernels.gpu.views import View, block
 
 CHUNK = tl.constexpr(memory.WIDE_CHUNK)
@@ -37,10 +37,11 @@ class Workspace(NamedTuple):
     scalars: View
     keys: View  # these two are only for a decay per channel
     totals: View
+    segments: View
 
 
 class Chunk(NamedTuple):
-    """Its number in the step, its first packed token, and the prompt's tokens from there on."""
+    """Its number in the step, its first packed token, and how many are left from there on."""
 
     number: Any
     first: Any
@@ -54,23 +55,47 @@ def in_lines(C: Any) -> Any:
 
 
 @triton.jit
-def chunks_before(fields: tl.tensor, exists: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The number of a row's first chunk. The table counts narrower ones, so some go unused."""
-    narrower = tl.load(fields + table.CHUNKS_BEFORE, exists, 2**30)
-    return narrower // (CHUNK // C.chunk) + tl.load(fields + table.PROMPTS_BEFORE, exists, 2**30)
+def _first_number(
+    fields: tl.tensor, exists: tl.tensor, SPAN: tl.constexpr, EACH_PROMPT: tl.constexpr
+) -> tl.tensor:
+    number = tl.load(fields + table.CHUNKS_BEFORE, exists, 0) // SPAN
+    return number + tl.load(fields + table.PROMPTS_BEFORE, exists, 0) if EACH_PROMPT else number
+
+
+@triton.jit
+def last_row(
+    rows: View,
+    count: tl.tensor,
+    number: tl.tensor,
+    SPAN: tl.constexpr,
+    EACH_PROMPT: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """The last row whose numbers start at or before this one, and how far before.
+
+    A step has a number for every `SPAN` of the narrow chunks that its table counts, and with
+    `EACH_PROMPT` one more for each prompt. Some go unused.
+    """
+    found = -1
+    for base in range(0, count, 128):
+        index = base + column_numbers(128, by_channel(C, 128))
+        first = _first_number(row_fields(rows, index), index < count, SPAN, EACH_PROMPT)
+        found += tl.sum(tl.sum(((first <= number) & (index < count)).to(tl.int32), 1), 0)
+    row = load_row(rows, found)
+    return row, number - _first_number(row.fields, True, SPAN, EACH_PROMPT)
+
+
+@triton.jit
+def chunks_before(row: Row, C: tl.constexpr) -> tl.tensor:
+    return _first_number(row.fields, True, CHUNK // C.chunk, True)
 
 
 @triton.jit
 def find_chunk(rows: View, count: tl.tensor, number: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """A chunk and its row. An unused number has no tokens left."""
-    found = -1
-    for base in range(0, count, 128):
-        index = base + column_numbers(128, by_channel(C, 128))
-        before = chunks_before(row_fields(rows, index), index < count, C)
-        found += tl.sum(tl.sum((before <= number).to(tl.int32), 1), 0)
-    row = load_row(rows, found)
-    done = (number - chunks_before(row.fields, True, C)) * CHUNK
-    return Chunk(number, row.first + done, (row.width - done) * (row.kind == table.PROMPT)), row
+    row, index = last_row(rows, count, number, CHUNK // C.chunk, True, C)
+    left = tl.where(row.kind == table.PROMPT, row.width - index * CHUNK, 0)
+    return Chunk(number, row.first + index * CHUNK, left), row
 
 
 @triton.jit
