@@ -146,7 +146,7 @@ def has_wide_chunks(config: Sizes) -> bool:
 def wide_chunks(config: Sizes, tokens: int, prompts: int) -> int:
     """A bound on the numbers that those kernels give to the chunks of a step."""
     narrow = prompt_chunk(config)
-    return (tokens // narrow + prompts) // (WIDE_CHUNK // narrow) + prompts
+    return (tokens // narrow + prompts) // (WIDE_CHUNK // narrow) + 2 * prompts
 
 
 def prompt_cut(config: Sizes) -> Cut:

@@ -65,12 +65,13 @@ def test_channels_that_decay_at_very_different_rates(case, rate):
 
 
 @triton_cases(*DEFAULTS, "gdn128-int16", interpret=["mamba128-bf16", "kda128-bf16"])
-@pytest.mark.parametrize(("interval", "own"), [(64, 3), (65, 136), (None, 64)])
+@pytest.mark.parametrize(("interval", "own"), [(64, 3), (65, 136), (None, 127)])
 def test_checkpoints_between_chunks_and_inside_them(case, interval, own):
     cache = case(layers=[3], checkpoint_interval=interval, num_checkpoints=4)
     driver = Driver(cache, every_token=True)
     driver.allocate("a")
-    driver.step([Extend("a", 136, checkpoint=(own, None))])
+    driver.step([Extend("a", 2)])
+    driver.step([Extend("a", 134, checkpoint=(own, None))])
     assert_checkpoints(driver, {own, *(range(interval, 137, interval) if interval else ())})
 
 

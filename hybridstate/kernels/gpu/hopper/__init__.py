@@ -21,7 +21,7 @@ from hybridstate.kernels.gpu.launch import Shape, launch, prepared, with_named_l
 from hybridstate.kernels.gpu.mixer import input_views
 from hybridstate.kernels.gpu.views import NOTHING, aligned, view
 from hybridstate.kernels.rows import LayerInputs, Rows
-from hybridstate.memory import prompt_cut, prompt_segments, wide_chunks
+from hybridstate.memory import WIDE_CHUNK, prompt_cut, prompt_segments, wide_chunks
 from hybridstate.mixers import MixerWeights
 
 
@@ -76,4 +76,9 @@ def prefill(
     scanning = (segments, int(rows.checkpoints), views, work, view(out), C, is_aligned, cut)
     run(scan_wide_chunks, (segments + rows.num_prompts) * tiles, *step, *scanning)
     if rows.checkpoints:
-        run(advance_checkpoints, chunks * C.HV, *step, views, C)
+        interval, narrow = (
+            buffers.config.checkpoint_interval or 0,
+            rows.num_tokens // C.chunk + rows.num_prompts,
+        )
+        span = -(-interval // C.chunk) if interval % WIDE_CHUNK else narrow + 1
+        run(advance_checkpoints, (narrow // span + rows.num_prompts) * tiles, *step, span, views, C)

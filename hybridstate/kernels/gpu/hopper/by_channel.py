@@ -93,7 +93,7 @@ def _load_slabs(
     for slab in tl.range(C.K // SLAB, disable_licm=True):
         channel = slab * SLAB + column_numbers(SLAB, LAYOUT)
         g, _ = decay_at(
-            inputs, chunk.first + token, head, channel, token < chunk.left, C, ALIGNED, True
+            inputs, chunk.first + token, head, channel, token < chunk.size, C, ALIGNED, True
         )
         total = state_decay(tl.sum(g, 0, keep_dims=True))
         tl.store(totals_at(work, head, chunk, channel), total)
@@ -176,7 +176,7 @@ def _store_decayed(
     parts = staged(split(x, C.parts))
     for i in tl.static_range(tl.constexpr(C.parts)):
         at = decayed_start(work, head, chunk, WHICH, i, C) + (token * C.K + channel)
-        tl.store(at, leaving(parts.terms[i], C), token < chunk.left)
+        tl.store(at, leaving(parts.terms[i], C), token < chunk.size)
 
 
 @kernel
@@ -190,10 +190,10 @@ def solve_by_channel(
 ) -> None:
     await_previous(C)
     head = tl.program_id(0) % C.HV
-    chunk, _row = find_chunk(rows, count, tl.program_id(0) // C.HV, C)
-    if chunk.left > 0:
+    chunk = find_chunk(rows, count, tl.program_id(0) // C.HV, C)
+    if chunk.size > 0:
         target, source = line_numbers(CHUNK, products(C)), column_numbers(CHUNK, products(C))
-        place, exists = chunk.first + target, target < chunk.left
+        place, exists = chunk.first + target, target < chunk.size
         strength, _ = load_strength(inputs, place, head, exists, 0.0, C)
         slabs = _load_slabs(inputs, work, head, chunk, C, ALIGNED)
         norm = key_factors(1.0, _squared_norms(slabs.keys, C), C)[0]

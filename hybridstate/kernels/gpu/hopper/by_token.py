@@ -68,8 +68,8 @@ class Gates(NamedTuple):
 def _load_gates(inputs: InputViews, heads: tl.tensor, chunk: Chunk, C: tl.constexpr) -> tl.tuple:
     """The gates, each token's decay from the start and to the end, and the chunk's own."""
     token = column_numbers(CHUNK, by_head(C))
-    g, dt = load_decay(inputs, chunk.first + token, heads, token < chunk.left, C)
-    strength, _ = load_strength(inputs, chunk.first + token, heads, token < chunk.left, dt, C)
+    g, dt = load_decay(inputs, chunk.first + token, heads, token < chunk.size, C)
+    strength, _ = load_strength(inputs, chunk.first + token, heads, token < chunk.size, dt, C)
     rounded = (in_bits(g) + COARSE) - COARSE
     rest = in_bits(g) - rounded
     coarse, fine = tl.cumsum(rounded, 1), tl.cumsum(rest, 1)
@@ -124,8 +124,8 @@ def solve_by_token(
 ) -> None:
     await_previous(C)
     first_head = tl.program_id(0) % (C.HV // HEADS) * HEADS
-    chunk, _row = find_chunk(rows, count, tl.program_id(0) // (C.HV // HEADS), C)
-    if chunk.left > 0:
+    chunk = find_chunk(rows, count, tl.program_id(0) // (C.HV // HEADS), C)
+    if chunk.size > 0:
         keys, queries = room(CHUNK, C.K), room(CHUNK, C.K)
         fetch_lines(keys, inputs.k, chunk, first_head // (C.HV // C.H), 0, C, ALIGNED)
         fetch_lines(queries, inputs.q, chunk, first_head // (C.HV // C.H), 0, C, ALIGNED)
@@ -136,7 +136,7 @@ def solve_by_token(
         await_batches(0)
 
         token = column_numbers(CHUNK, by_head(C))
-        place, exists = chunk.first + token, token < chunk.left
+        place, exists = chunk.first + token, token < chunk.size
         to_queries, to_end = gram(queries, keys, C), to_end * gates.strength
         if C.delta_rule:
             gain = query_gain(diagonal(gram(queries, queries, C)), C)

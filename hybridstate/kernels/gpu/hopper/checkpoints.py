@@ -11,7 +11,7 @@ from hybridstate.kernels import rows as table
 from hybridstate.kernels.gpu.arithmetic import state_decay, widen
 from hybridstate.kernels.gpu.history import head_state
 from hybridstate.kernels.gpu.hopper.tiles import ROWS, load_state, store_state
-from hybridstate.kernels.gpu.hopper.workspace import CHUNK, find_chunk
+from hybridstate.kernels.gpu.hopper.workspace import CHUNK, last_row
 from hybridstate.kernels.gpu.internals import number
 from hybridstate.kernels.gpu.launch import Marks, Pool, kernel
 from hybridstate.kernels.gpu.layouts import full, line_numbers, products
@@ -51,7 +51,7 @@ def seed_checkpoints(
 ) -> tl.tensor:
     """Give the state at `position` to those before the next state. Returns the next that is due."""
     after = tl.maximum(position - 1, row.position)
-    until = tl.maximum(position, tl.minimum(position + CHUNK, row.position + row.width) - 1)
+    until = tl.maximum(position, tl.minimum(position | CHUNK - 1, row.position + row.width - 1))
     first_mark, last_mark = checkpoint_range(marks, after, until)
     for mark in range(first_mark, last_mark):
         slot = checkpoint_at(marks, row, mark, after, until)[1]
@@ -89,20 +89,27 @@ def advance_checkpoints(
     layer: tl.int32,
     rows: View,
     count: tl.int32,
+    span: tl.int32,
     inputs: InputViews,
     C: tl.constexpr,
 ) -> None:
-    chunk, row = find_chunk(rows, count, tl.program_id(0) // C.HV, C)
-    head, after = tl.program_id(0) % C.HV, row.position + chunk.first - row.first
-    until = after + tl.minimum(chunk.left, CHUNK) - 1
-    if until > after:
+    """A program takes the checkpoints in `span` narrow chunks."""
+    TILES: tl.constexpr = C.V // ROWS
+    head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * ROWS
+    row, index = last_row(rows, count, tl.program_id(0) // (TILES * C.HV), span, 1, C)
+    after = row.position + index * span * C.chunk
+    until = tl.minimum(after + span * C.chunk, row.position + row.width - 1)
+    if (row.kind == table.PROMPT) & (until > after):
         first_mark, last_mark = checkpoint_range(marks, after, until)
+        if number(marks.interval) % CHUNK == 0:  # then only the row's own can lie inside a chunk
+            last_mark = first_mark + 1
         for mark in range(first_mark, last_mark):
             position, slot = checkpoint_at(marks, row, mark, after, until)
-            for lane in range(0, C.V * (slot >= 0), ROWS):
+            if (slot >= 0) & (position % CHUNK != 0):
                 state = load_state(head_state(pool.ssm, layer, slot, head, C), lane, C)
-                for place in tl.range(
-                    chunk.first, chunk.first + position - after, disable_licm=True
+                end = position - row.position
+                for token in tl.range(
+                    tl.maximum(end - position % CHUNK, 0), end, disable_licm=True
                 ):
-                    state = _take_token(state, inputs, place, head, lane, C)
+                    state = _take_token(state, inputs, row.first + token, head, lane, C)
                 store_state(state, pool, layer, slot, head, lane, position, C)

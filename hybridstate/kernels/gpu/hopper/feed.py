@@ -107,7 +107,7 @@ def _fetch_keys(
     for i in tl.static_range(len(into.terms)):
         if C.channel_decay:
             start = decayed_start(sources.work, sources.head, chunk, WHICH, i, C)
-            fetch(into.terms[i], start + (token * C.K + channel), token < chunk.left)
+            fetch(into.terms[i], start + (token * C.K + channel), token < chunk.size)
         else:
             fetch_lines(into.terms[i], given, chunk, sources.head // (C.HV // C.H), 0, C, ALIGNED)
 
@@ -123,10 +123,10 @@ def fetch_writers(
     LAYOUT: tl.constexpr = in_memory(C, 2, CHUNK, tl.float32)
     token = column_numbers(CHUNK, LAYOUT)
     at = scalars_at(work, head, line_numbers(4, LAYOUT), chunk.first + token)
-    fetch(into.scalars.index(turn), at, token < chunk.left)
+    fetch(into.scalars.index(turn), at, token < chunk.size)
     if C.channel_decay:
         channel = column_numbers(C.K, by_channel(C, C.K))
-        exists = channel < tl.where(chunk.left > 0, C.K, 0)
+        exists = channel < tl.where(chunk.size > 0, C.K, 0)
         fetch(into.totals.index(turn), totals_at(work, head, chunk, channel), exists)
     end_batch()
 
@@ -134,7 +134,7 @@ def fetch_writers(
 @triton.jit
 def _with_values(chunk: Chunk, lane: tl.tensor, C: tl.constexpr) -> Chunk:
     """The rows that `segments.py` adds below the state get zeros."""
-    return Chunk(chunk.number, chunk.first, tl.where(lane < C.V, chunk.left, 0))
+    return Chunk(chunk.number, chunk.first, tl.where(lane < C.V, chunk.size, 0), chunk.left)
 
 
 @triton.jit
@@ -171,7 +171,7 @@ def _prefetch_keys(
     for i in tl.static_range(len(held.terms)):
         if C.channel_decay:
             start = decayed_start(sources.work, sources.head, chunk, WHICH, i, C)
-            prefetch(start, tl.minimum(chunk.left, CHUNK) * C.K, C)
+            prefetch(start, chunk.size * C.K, C)
         else:
             prefetch_tokens(given, chunk, sources.head // (C.HV // C.H), 0, C.K, C, ALIGNED)
 

@@ -38,12 +38,12 @@ from hybridstate.kernels.gpu.hopper.tiles import (
     store_state,
 )
 from hybridstate.kernels.gpu.hopper.workspace import (
-    CHUNK,
     FROM_KEYS,
     FROM_QUERIES,
     TO_END,
     Chunk,
     Workspace,
+    chunks_left,
     following,
     leaving,
 )
@@ -177,7 +177,7 @@ def summarize_segments(
         else:
             channel = lane - C.V + line_numbers(ROWS, products(C))
             state = tl.where(channel == column_numbers(C.K, products(C)), 1.0, 0.0)
-        for _ in tl.range(0, chunk.left, CHUNK, disable_licm=True):
+        for _ in tl.range(chunks_left(chunk), disable_licm=True):
             state = _fold_chunk(state, held, sources, chunk, C, ALIGNED)
             chunk = following(chunk)
         await_batches(0)
@@ -220,9 +220,9 @@ def scan_wide_chunks(
         due = next_checkpoint(marks, row, tl.maximum(start - 1, row.position))
         due, end = tl.where(checkpoints != 0, due, NEVER), start + chunk.left
         # To keep the addresses from one chunk to the next would take more registers than are left.
-        for _ in tl.range(0, chunk.left, CHUNK, disable_licm=True):
+        for _ in tl.range(chunks_left(chunk), disable_licm=True):
             position = end - chunk.left
-            if due < tl.minimum(position + CHUNK, end):
+            if due < position + chunk.size:
                 due = seed_checkpoints(state, pool, marks, layer, row, head, lane, position, C)
             state = _run_chunk(state, held, sources, out, chunk, C, ALIGNED)
             chunk = following(chunk)

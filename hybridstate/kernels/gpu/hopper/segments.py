@@ -20,8 +20,9 @@ from hybridstate.kernels.gpu.hopper.workspace import (
     TOTAL,
     Chunk,
     Workspace,
-    chunks_before,
+    count_chunks,
     last_row,
+    run_of_chunks,
     scalars_at,
 )
 from hybridstate.kernels.gpu.launch import kernel
@@ -50,7 +51,7 @@ def find_segment(
     rows: View, count: tl.tensor, number: tl.tensor, C: tl.constexpr, CUT: tl.constexpr
 ) -> tl.tuple:
     """A segment and its row."""
-    row, index = last_row(rows, count, number, CUT.tokens // C.chunk, False, C)
+    row, index = last_row(rows, count, number, CUT.tokens // C.chunk, 0, C)
     return Segment(number, index, _count_segments(row, CUT)), row
 
 
@@ -59,7 +60,7 @@ def find_prompt(
     rows: View, count: tl.tensor, number: tl.tensor, C: tl.constexpr, CUT: tl.constexpr
 ) -> tl.tuple:
     """A prompt as its one segment, unless it is cut, and its row."""
-    row, index = last_row(rows, count, number, 2**30, True, C)
+    row, index = last_row(rows, count, number, 2**30, 1, C)
     is_whole = (row.kind == table.PROMPT) & (_count_segments(row, CUT) == 0)
     return Segment(number, index, is_whole.to(tl.int32)), row
 
@@ -67,10 +68,10 @@ def find_prompt(
 @triton.jit
 def first_chunk(row: Row, segment: Segment, C: tl.constexpr) -> Chunk:
     """With the tokens that are left in the segment."""
-    chunks = (row.width + CHUNK - 1) // CHUNK
-    start = chunks * segment.index // segment.count
-    end = tl.minimum(chunks * (segment.index + 1) // segment.count * CHUNK, row.width)
-    return Chunk(chunks_before(row, C) + start, row.first + start * CHUNK, end - start * CHUNK)
+    chunks, index = count_chunks(row), segment.index
+    return run_of_chunks(
+        row, chunks * index // segment.count, chunks * (index + 1) // segment.count, C
+    )
 
 
 @triton.jit

@@ -71,7 +71,7 @@ def lines_at(
     """Pointers `[CHUNK, COLUMNS]` into a packed tensor, and which of the tokens exist."""
     token, column = line_numbers(CHUNK, in_lines(C)), column_numbers(COLUMNS, in_lines(C))
     at = _elements(tensor, chunk.first + token, head, first_column, column, C, ALIGNED)
-    return at, token < chunk.left
+    return at, token < chunk.size
 
 
 @triton.jit
@@ -104,7 +104,7 @@ def prefetch_tokens(
         token = line_numbers(CHUNK, LAYOUT)
         column = column_numbers(2, LAYOUT) * (COLUMNS // 2)
         at = _elements(tensor, chunk.first + token, head, first_column, column, C, ALIGNED)
-        prefetch_addresses(at, token < chunk.left)
+        prefetch_addresses(at, token < chunk.size)
 
 
 @triton.jit

@@ -41,10 +41,11 @@ class Workspace(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Its number in the step, its first packed token, and how many are left from there on."""
+    """`first` is its place in the packed tokens. `left` counts its tokens and those to follow."""
 
     number: Any
     first: Any
+    size: Any
     left: Any
 
 
@@ -56,10 +57,10 @@ def in_lines(C: Any) -> Any:
 
 @triton.jit
 def _first_number(
-    fields: tl.tensor, exists: tl.tensor, SPAN: tl.constexpr, EACH_PROMPT: tl.constexpr
+    fields: tl.tensor, exists: tl.tensor, span: tl.tensor, SPARE: tl.constexpr
 ) -> tl.tensor:
-    number = tl.load(fields + table.CHUNKS_BEFORE, exists, 0) // SPAN
-    return number + tl.load(fields + table.PROMPTS_BEFORE, exists, 0) if EACH_PROMPT else number
+    number = tl.load(fields + table.CHUNKS_BEFORE, exists, 0) // span
+    return number + SPARE * tl.load(fields + table.PROMPTS_BEFORE, exists, 0)
 
 
 @triton.jit
@@ -67,40 +68,58 @@ def last_row(
     rows: View,
     count: tl.tensor,
     number: tl.tensor,
-    SPAN: tl.constexpr,
-    EACH_PROMPT: tl.constexpr,
+    span: tl.tensor,
+    SPARE: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
     """The last row whose numbers start at or before this one, and how far before.
 
-    A step has a number for every `SPAN` of the narrow chunks that its table counts, and with
-    `EACH_PROMPT` one more for each prompt. Some go unused.
+    A step has a number for every `span` of the narrow chunks that its table counts, and `SPARE`
+    more for each prompt. Some go unused.
     """
     found = -1
     for base in range(0, count, 128):
         index = base + column_numbers(128, by_channel(C, 128))
-        first = _first_number(row_fields(rows, index), index < count, SPAN, EACH_PROMPT)
+        first = _first_number(row_fields(rows, index), index < count, span, SPARE)
         found += tl.sum(tl.sum(((first <= number) & (index < count)).to(tl.int32), 1), 0)
     row = load_row(rows, found)
-    return row, number - _first_number(row.fields, True, SPAN, EACH_PROMPT)
+    return row, number - _first_number(row.fields, True, span, SPARE)
 
 
 @triton.jit
-def chunks_before(row: Row, C: tl.constexpr) -> tl.tensor:
-    return _first_number(row.fields, True, CHUNK // C.chunk, True)
+def count_chunks(row: Row) -> tl.tensor:
+    return (row.position % CHUNK + row.width + CHUNK - 1) // CHUNK
 
 
 @triton.jit
-def find_chunk(rows: View, count: tl.tensor, number: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """A chunk and its row. An unused number has no tokens left."""
-    row, index = last_row(rows, count, number, CHUNK // C.chunk, True, C)
-    left = tl.where(row.kind == table.PROMPT, row.width - index * CHUNK, 0)
-    return Chunk(number, row.first + index * CHUNK, left), row
+def run_of_chunks(row: Row, index: tl.tensor, end_index: tl.tensor, C: tl.constexpr) -> Chunk:
+    """The first of these chunks of a prompt. They end at multiples of `CHUNK` in its request."""
+    skew = row.position % CHUNK
+    start, end = (
+        tl.maximum(index * CHUNK - skew, 0),
+        tl.minimum(end_index * CHUNK - skew, row.width),
+    )
+    number = _first_number(row.fields, True, CHUNK // C.chunk, 2) + index
+    size = tl.minimum((index + 1) * CHUNK - skew, end) - start
+    return Chunk(number, row.first + start, size, end - start)
+
+
+@triton.jit
+def find_chunk(rows: View, count: tl.tensor, number: tl.tensor, C: tl.constexpr) -> Chunk:
+    """Its size is not positive if the number is unused."""
+    row, index = last_row(rows, count, number, CHUNK // C.chunk, 2, C)
+    return run_of_chunks(row, index, tl.where(row.kind == table.PROMPT, count_chunks(row), 0), C)
+
+
+@triton.jit
+def chunks_left(chunk: Chunk) -> tl.tensor:
+    return 1 + (chunk.left - chunk.size + CHUNK - 1) // CHUNK
 
 
 @triton.jit
 def following(chunk: Chunk) -> Chunk:
-    return Chunk(chunk.number + 1, chunk.first + CHUNK, chunk.left - CHUNK)
+    left = chunk.left - chunk.size
+    return Chunk(chunk.number + 1, chunk.first + chunk.size, tl.minimum(left, CHUNK), left)
 
 
 @triton.jit
@@ -127,7 +146,7 @@ def _triangle(chunk: Chunk, C: tl.constexpr) -> tl.tuple:
     above = target // BLOCK
     width = (above + 1) * BLOCK
     offset = (above * (BLOCK // 2) + target % BLOCK) * (above + 1) * BLOCK + source
-    return offset, (source < width) & (target < chunk.left)
+    return offset, (source < width) & (target < chunk.size)
 
 
 @triton.jit
@@ -169,7 +188,7 @@ def prefetch_triangle(
     PARTS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    size = tl.minimum(chunk.left, CHUNK) * TRIANGLE_WIDTH
+    size = chunk.size * TRIANGLE_WIDTH
     for i in tl.static_range(PARTS):
         prefetch(_triangle_start(work, head, chunk, WHICH, i, C), size, C)
 
