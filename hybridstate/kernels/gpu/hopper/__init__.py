@@ -66,7 +66,9 @@ def prefill(
         run(solve_by_channel, chunks * C.HV, *solving, overlap=C.overlap)
     else:
         heads = math.gcd(C.HV // C.H, WARPS)
-        run(solve_by_token, chunks * C.HV // heads, *solving, heads, overlap=C.overlap)
+        # Its programs mostly wait, so three or four should share a processor.
+        options = {"overlap": C.overlap, "maxnreg": 168 if C.delta_rule else 128}
+        run(solve_by_token, chunks * C.HV // heads, *solving, heads, **options)
     if segments:
         passages = C.HV * C.K * C.delta_rule // ROWS.value
         run(summarize_segments, segments * (tiles + passages), pool, layer, *solving, cut)

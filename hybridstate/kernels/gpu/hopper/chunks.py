@@ -49,7 +49,7 @@ def solve_system(
     C: tl.constexpr,
 ) -> Parts:
     """Store the mix, and return the solution in rooms. The weights are zero above the diagonal."""
-    weights = split(to_queries, 2)
+    weights = staged(split(to_queries, 2))  # which frees their registers
     system = tl.where(columns_in(to_keys) < lines_in(to_keys), to_keys, 0.0)
     solution = in_rooms(invert(system, C))
     mix = product(weights, Parts(solution.terms[:2], solution.end), C)
