@@ -27,9 +27,9 @@ def _room_layout(dtype: Any) -> Any:
 
 
 @triton.constexpr_function
-def _sums(columns: int) -> Any:
+def _sums(lines: int, columns: int) -> Any:
     """Each thread has the same numbers as in `products`, so to go between the two is free."""
-    return gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, columns, 16])
+    return gl.NVMMADistributedLayout([3, 0], [lines // 16, 1], [16, columns, 16])
 
 
 @triton.constexpr_function
@@ -147,7 +147,7 @@ def start_product(left: Parts, right: Parts, total: tl.tensor = None) -> tl.tupl
         return (Product(left, right, total),)
     else:
         a, b = left.terms, right.terms
-        SUMS: tl.constexpr = _sums(b[0].shape[1])
+        SUMS: tl.constexpr = _sums(a[0].shape[0], b[0].shape[1])
         if total is None:
             running = gl.full((a[0].shape[0], b[0].shape[1]), 0, tl.float32, SUMS)
         else:
