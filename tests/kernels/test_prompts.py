@@ -64,8 +64,8 @@ def test_channels_that_decay_at_very_different_rates(case, rate):
     driver.finish()
 
 
-@triton_cases(*DEFAULTS, "gdn128-int16", interpret=["mamba128-bf16", "kda128-bf16"])
-@pytest.mark.parametrize(("interval", "own"), [(64, 3), (65, 136), (None, 127)])
+@triton_cases(*DEFAULTS, "gdn128-int16", interpret=["mamba128-bf16", "gdn128-int16"])
+@pytest.mark.parametrize(("interval", "own"), [(64, 3), (65, 130), (None, 127), (None, 136)])
 def test_checkpoints_between_chunks_and_inside_them(case, interval, own):
     cache = case(layers=[3], checkpoint_interval=interval, num_checkpoints=4)
     driver = Driver(cache, every_token=True)

@@ -103,9 +103,11 @@ def advance_checkpoints(
         first_mark, last_mark = checkpoint_range(marks, after, until)
         if number(marks.interval) % CHUNK == 0:  # then only the row's own can lie inside a chunk
             last_mark = first_mark + 1
+        own_slot = checkpoint_at(marks, row, first_mark, after, until)[1]
         for mark in range(first_mark, last_mark):
             position, slot = checkpoint_at(marks, row, mark, after, until)
-            if (slot >= 0) & (position % CHUNK != 0):
+            is_new = (slot != own_slot) | (mark == first_mark)  # the row may name a regular one
+            if (slot >= 0) & (position % CHUNK != 0) & is_new:
                 state = load_state(head_state(pool.ssm, layer, slot, head, C), lane, C)
                 end = position - row.position
                 for token in tl.range(

@@ -94,7 +94,7 @@ def count_chunks(row: Row) -> tl.tensor:
 @triton.jit
 def run_of_chunks(row: Row, index: tl.tensor, end_index: tl.tensor, C: tl.constexpr) -> Chunk:
     """The first of these chunks of a prompt. They end at multiples of `CHUNK` in its request."""
-    skew = row.position % CHUNK
+    skew = row.position & CHUNK - 1  # never negative, whatever a row of padding holds
     start, end = (
         tl.maximum(index * CHUNK - skew, 0),
         tl.minimum(end_index * CHUNK - skew, row.width),
