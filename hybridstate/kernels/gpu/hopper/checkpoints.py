@@ -10,7 +10,7 @@ import triton.language as tl
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.gpu.arithmetic import state_decay, widen
 from hybridstate.kernels.gpu.history import head_state
-from hybridstate.kernels.gpu.hopper.tiles import ROWS, load_state, store_state
+from hybridstate.kernels.gpu.hopper.tiles import load_state, state_rows, store_state
 from hybridstate.kernels.gpu.hopper.workspace import CHUNK, last_row
 from hybridstate.kernels.gpu.internals import number
 from hybridstate.kernels.gpu.launch import Marks, Pool, kernel
@@ -71,7 +71,7 @@ def _take_token(
 ) -> tl.tensor:
     token = place + full((1, 1), 0, tl.int32, products(C))
     k = widen(tl.load(key_lines(inputs.k, token, head, C, False)))
-    lanes = lane + line_numbers(ROWS, products(C))
+    lanes = lane + line_numbers(state_rows(C), products(C))
     v = widen(tl.load(element(inputs.v, token, head, lanes, C.dtype, False)))
     g, dt = load_decay(inputs, token, head, True, C)
     strength, _ = load_strength(inputs, token, head, True, dt, C)
@@ -94,8 +94,8 @@ def advance_checkpoints(
     C: tl.constexpr,
 ) -> None:
     """A program takes the checkpoints in `span` narrow chunks."""
-    TILES: tl.constexpr = C.V // ROWS
-    head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * ROWS
+    TILES: tl.constexpr = C.V // state_rows(C)
+    head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * state_rows(C)
     row, index = last_row(rows, count, tl.program_id(0) // (TILES * C.HV), span, 1, C)
     after = row.position + index * span * C.chunk
     until = tl.minimum(after + span * C.chunk, row.position + row.width - 1)

@@ -19,9 +19,9 @@ from hybridstate.kernels.gpu.hopper.pipeline import (
     rooms,
 )
 from hybridstate.kernels.gpu.hopper.tiles import (
-    ROWS,
     fetch_lines,
     prefetch_tokens,
+    state_rows,
 )
 from hybridstate.kernels.gpu.hopper.workspace import (
     CHUNK,
@@ -85,10 +85,10 @@ def make_rooms(HAS_OUTPUT: tl.constexpr, C: tl.constexpr) -> Rooms:
         room(1, C.K, 2, tl.float32),
         rooms(CHUNK, C.K, KEY_PARTS),
         rooms(CHUNK, C.K, KEY_PARTS * HAS_OUTPUT),
-        room(CHUNK, ROWS),
+        room(CHUNK, state_rows(C)),
         rooms(CHUNK, CHUNK, C.parts * HAS_OUTPUT),
         rooms(CHUNK, CHUNK, C.fine_parts),
-        room(CHUNK, ROWS),
+        room(CHUNK, state_rows(C)),
     )
 
 
@@ -184,7 +184,7 @@ def prefetch_chunk(
     inputs, work, head, lane = sources
     _prefetch_keys(held.writers, inputs.k, WRITERS, sources, chunk, C, ALIGNED)
     _prefetch_keys(held.queries, inputs.q, QUERIES, sources, chunk, C, ALIGNED)
-    prefetch_tokens(inputs.v, _with_values(chunk, lane, C), head, lane, ROWS, C, ALIGNED)
+    prefetch_tokens(inputs.v, _with_values(chunk, lane, C), head, lane, state_rows(C), C, ALIGNED)
     prefetch_triangle(work, head, chunk, MIX, len(held.mix.terms), C)
     if C.channel_decay:
         _prefetch_keys(held.erasers, inputs.k, ERASERS, sources, chunk, C, ALIGNED)

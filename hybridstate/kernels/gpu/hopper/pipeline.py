@@ -1,7 +1,7 @@
 """Work that runs beside a program's own: copies into shared memory, and products of a warpgroup.
 
-A room is a matrix in shared memory, laid out as the tensor cores read it. A program is one
-warpgroup, and each of its products has 64 lines.
+A room is a matrix in shared memory, laid out as the tensor cores read it. A warpgroup has four
+warps, and takes 64 lines of a product.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""The state's run through a prompt's chunks. A program keeps 64 rows of it in registers."""
+"""The state's run through a prompt's chunks. Each warpgroup keeps 64 rows of it in registers."""
 
 import triton
 import triton.language as tl
@@ -32,9 +32,9 @@ from hybridstate.kernels.gpu.hopper.segments import (
     summary_at,
 )
 from hybridstate.kernels.gpu.hopper.tiles import (
-    ROWS,
     first_state,
     lines_at,
+    state_rows,
     store_state,
 )
 from hybridstate.kernels.gpu.hopper.workspace import (
@@ -106,7 +106,7 @@ def _run_chunk(
     held.out.permute((1, 0)).store(result)
     tl.debug_barrier()
     fetch_triangles(held, sources, upcoming, C)
-    at, exists = lines_at(out, chunk, sources.head, sources.lane, ROWS, C, ALIGNED)
+    at, exists = lines_at(out, chunk, sources.head, sources.lane, state_rows(C), C, ALIGNED)
     tl.store(at, leaving(held.out, C), exists)
     total = total_decay(held, turn, C)
     return tl.fma(state, total, finish(folding, C))
@@ -164,8 +164,8 @@ def summarize_segments(
     ALIGNED: tl.constexpr,
     CUT: tl.constexpr,
 ) -> None:
-    TILES: tl.constexpr = (C.V + C.K * C.delta_rule) // ROWS
-    head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * ROWS
+    TILES: tl.constexpr = (C.V + C.K * C.delta_rule) // state_rows(C)
+    head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * state_rows(C)
     segment, row = find_segment(rows, count, tl.program_id(0) // (TILES * C.HV), C, CUT)
     if (segment.index < segment.count - 1) & ((segment.index > 0) | (lane < C.V)):
         held, sources = make_rooms(False, C), Sources(inputs, work, head, lane)
@@ -173,15 +173,15 @@ def summarize_segments(
         fetch_first(held, sources, chunk, C, ALIGNED)
         if segment.index == 0:
             state = first_state(pool, layer, row, head, lane, C)
-            tl.store(summary_at(work, segment.number, head, lane, ROWS, C), state)
+            tl.store(summary_at(work, segment.number, head, lane, state_rows(C), C), state)
         else:
-            channel = lane - C.V + line_numbers(ROWS, products(C))
+            channel = lane - C.V + line_numbers(state_rows(C), products(C))
             state = tl.where(channel == column_numbers(C.K, products(C)), 1.0, 0.0)
         for _ in tl.range(chunks_left(chunk), disable_licm=True):
             state = _fold_chunk(state, held, sources, chunk, C, ALIGNED)
             chunk = following(chunk)
         await_batches(0)
-        tl.store(summary_at(work, segment.number + 1, head, lane, ROWS, C), state)
+        tl.store(summary_at(work, segment.number + 1, head, lane, state_rows(C), C), state)
 
 
 @kernel
@@ -201,8 +201,8 @@ def scan_wide_chunks(
     CUT: tl.constexpr,
 ) -> None:
     """The first programs take the `segments` of cut prompts, and the rest take whole prompts."""
-    TILES: tl.constexpr = C.V // ROWS
-    head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * ROWS
+    TILES: tl.constexpr = C.V // state_rows(C)
+    head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * state_rows(C)
     number = tl.program_id(0) // (TILES * C.HV)
     if number < segments:
         segment, row = find_segment(rows, count, number, C, CUT)
@@ -213,7 +213,7 @@ def scan_wide_chunks(
         chunk = first_chunk(row, segment, C)
         fetch_first(held, sources, chunk, C, ALIGNED)
         if segment.count > 1:
-            state = tl.load(summary_at(work, segment.number, head, lane, ROWS, C))
+            state = tl.load(summary_at(work, segment.number, head, lane, state_rows(C), C))
         else:
             state = first_state(pool, layer, row, head, lane, C)
         start = row.position + chunk.first - row.first
