@@ -73,7 +73,8 @@ def prefill(
     step, runs = (pool, marks, layer, *where), segments + rows.num_prompts
     warps = forms.scan_warps(C, max(segments, rows.num_prompts) * tiles, processors)
     form = forms.with_warps(shape, warps)
-    scanning = (segments, int(rows.checkpoints), views, work, view(out), form, is_aligned, cut)
+    to_run = rows.num_prompts, int(rows.checkpoints)
+    scanning = (*to_run, views, work, view(out), form, is_aligned, cut)
     run(scan_wide_chunks, runs * C.HV * C.V // state_rows(form), *step, *scanning, warps=warps)
 
     if rows.checkpoints:

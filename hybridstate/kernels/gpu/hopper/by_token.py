@@ -73,9 +73,8 @@ def _load_gates(inputs: InputViews, heads: tl.tensor, chunk: Chunk, C: tl.conste
     rounded = (in_bits(g) + COARSE) - COARSE
     rest = in_bits(g) - rounded
     coarse, fine = tl.cumsum(rounded, 1), tl.cumsum(rest, 1)
-    to_end = (tl.sum(rounded, 1, keep_dims=True) - coarse) + (
-        tl.sum(rest, 1, keep_dims=True) - fine
-    )
+    to_end = tl.sum(rounded, 1, keep_dims=True) - coarse
+    to_end += tl.sum(rest, 1, keep_dims=True) - fine
     total = state_decay(tl.sum(g, 1, keep_dims=True))
     return Gates(coarse, fine, strength), tl.exp2(coarse + fine), tl.exp2(to_end), total
 
@@ -154,9 +153,8 @@ def solve_by_token(
         for index in tl.range(HEADS, disable_licm=True):
             head, weights = first_head + index, _weights(listed, index, C)
             if C.delta_rule:
-                solution = solve_system(
-                    to_keys * weights, to_queries * weights, work, head, chunk, C
-                )
+                for_keys, for_queries = to_keys * weights, to_queries * weights
+                solution = solve_system(for_keys, for_queries, work, head, chunk, C)
                 store_triangle(work, head, chunk, SOLUTION, solution, C)
             else:
                 skip = load_float(inputs.D, head, 0, 0, True, C.dtype)

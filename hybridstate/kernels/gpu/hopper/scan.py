@@ -191,7 +191,7 @@ def scan_wide_chunks(
     layer: tl.int32,
     rows: View,
     count: tl.int32,
-    segments: tl.int32,
+    prompts: tl.int32,
     checkpoints: tl.int32,
     inputs: InputViews,
     work: Workspace,
@@ -200,14 +200,14 @@ def scan_wide_chunks(
     ALIGNED: tl.constexpr,
     CUT: tl.constexpr,
 ) -> None:
-    """The first programs take the `segments` of cut prompts, and the rest take whole prompts."""
+    """The first programs take whole `prompts`, and the rest take the segments of cut ones."""
     TILES: tl.constexpr = C.V // state_rows(C)
     head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * state_rows(C)
     number = tl.program_id(0) // (TILES * C.HV)
-    if number < segments:
-        segment, row = find_segment(rows, count, number, C, CUT)
+    if number < prompts:
+        segment, row = find_prompt(rows, count, number, C, CUT)
     else:
-        segment, row = find_prompt(rows, count, number - segments, C, CUT)
+        segment, row = find_segment(rows, count, number - prompts, C, CUT)
     if segment.index < segment.count:
         held, sources = make_rooms(True, C), Sources(inputs, work, head, lane)
         chunk = first_chunk(row, segment, C)

@@ -51,13 +51,11 @@ def _elements(
     C: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    """`element`, in one instruction for each line if its stride is one that `has_short_lines`."""
+    """`element`, in fewer instructions where the launcher has found that a stride has 32 bits."""
     if ALIGNED:
         start = element(tensor, 0, head, first_column, C.dtype, True)
-        stride = (number(tensor.outer, True) * 2).to(tl.uint32)
-        lines = start.to(tl.pointer_type(tl.int8)) + token.to(tl.uint32).to(tl.int64) * stride.to(
-            tl.int64
-        )
+        stride = (number(tensor.outer, True) * 2).to(tl.uint32).to(tl.int64)
+        lines = start.to(tl.pointer_type(tl.int8)) + token.to(tl.uint32).to(tl.int64) * stride
         return lines.to(tl.pointer_type(C.dtype)) + column
     else:
         return element(tensor, token, head, first_column + column, C.dtype, False)
