@@ -17,6 +17,12 @@ PROMOTE_FIELDS = 3
 CURSOR_ROWS = 16
 #: Numbers that the prompt kernel keeps per token and head, beside its two matrices.
 PROMPT_SCALARS = 4
+#: Tokens that the prompt kernels for Hopper solve at once.
+WIDE_CHUNK = 64
+#: Numbers per token in a triangular matrix of such a chunk, which is kept in blocks of 16.
+TRIANGLE_WIDTH = 40
+#: The least tokens in a segment of a prompt that those kernels cut up.
+SEGMENT_TOKENS = 1024
 #: Steps that the host may be ahead of the device. The device's reports are this old when read.
 REPORT_LAG = 3
 #: Reads, flushes and copies of states that the host may queue before it waits for the first.
@@ -44,6 +50,15 @@ class Sizes(Protocol):
     num_pages: int
     page_size: int
     max_length: int
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A prompt has a segment for every `tokens`, up to `most`, if that makes at least `fewest`."""
+
+    tokens: int
+    fewest: int
+    most: int
 
 
 @dataclass(frozen=True)
@@ -118,6 +133,40 @@ def prompt_chunk(config: Sizes) -> int:
     mixer = config.mixer
     # A decay per channel, and doubled beta, each need a walk through the chunk's tokens.
     return 16 if mixer and (mixer.channel_decay or mixer.gates.overshoots) else 32
+
+
+def has_wide_chunks(config: Sizes) -> bool:
+    """Whether the prompt kernels for Hopper can serve this config."""
+    mixer = config.mixer
+    if mixer is None or mixer.gates.overshoots or config.dtype != torch.bfloat16:
+        return False
+    return mixer.key_dim in (64, 128) and mixer.value_dim % 64 == 0
+
+
+def wide_chunks(config: Sizes, tokens: int, prompts: int) -> int:
+    """A bound on the numbers that those kernels give to the chunks of a step."""
+    narrow = prompt_chunk(config)
+    return (tokens // narrow + prompts) // (WIDE_CHUNK // narrow) + 2 * prompts
+
+
+def prompt_cut(config: Sizes) -> Cut:
+    """Segments that fill an H100 in a step of 16,384 tokens. More heads fill it without any."""
+    mixer = config.mixer
+    assert mixer is not None
+    programs = mixer.value_heads * mixer.value_dim // 64
+    # Finding what a segment erases takes twice the programs, and most of a scan's work.
+    if programs > (32 if mixer.delta_rule else 64):
+        return Cut(SEGMENT_TOKENS, 3, 0)
+    most = min(16, 256 // programs)
+    return Cut(SEGMENT_TOKENS * (16 // most), 3, most)
+
+
+def prompt_segments(config: Sizes, tokens: int, prompts: int) -> int:
+    """A bound on the numbers that those kernels give to the segments of a step."""
+    cut, narrow = prompt_cut(config), prompt_chunk(config)
+    if not cut.most or tokens < cut.fewest * cut.tokens:
+        return 0
+    return (tokens // narrow + prompts) // (cut.tokens // narrow)
 
 
 def readable_history(config: Sizes) -> int:
@@ -237,14 +286,31 @@ def _state_buffers(config: Sizes) -> list[BufferSpec]:
             per_request("ring_g", (heads, history + width, mixer.decay_dim), torch.float32),
             per_request("folded", (heads, -(-mixer.value_dim // CURSOR_ROWS)), torch.int32),
         ]
-    tokens = config.max_step_tokens
-    matrices = (heads, (1 + mixer.delta_rule) * solve_parts(config), tokens, prompt_chunk(config))
-    return [
-        *specs,
-        BufferSpec("convolved", (tokens, mixer.conv_dim), dtype, "cache"),
+    convolved = BufferSpec("convolved", (config.max_step_tokens, mixer.conv_dim), dtype, "cache")
+    return [*specs, convolved, *_prompt_buffers(config, mixer)]
+
+
+def _prompt_buffers(config: Sizes, mixer: Mixer) -> list[BufferSpec]:
+    """What the solve of a prompt's chunks leaves for the scan. It is the same on every device."""
+    heads, tokens, is_wide = mixer.value_heads, config.max_step_tokens, has_wide_chunks(config)
+    width = TRIANGLE_WIDTH if is_wide else prompt_chunk(config)
+    matrices = (heads, (1 + mixer.delta_rule) * solve_parts(config), tokens, width)
+    specs = [
         BufferSpec("prompt_matrices", matrices, torch.bfloat16, "cache"),
         BufferSpec("prompt_scalars", (heads, PROMPT_SCALARS, tokens), torch.float32, "cache"),
     ]
+    if is_wide and mixer.channel_decay:
+        keys = (heads, 3 * (1 + config.low_parts), tokens, mixer.key_dim)
+        totals = (heads, wide_chunks(config, tokens, config.max_requests), mixer.key_dim)
+        specs += [
+            BufferSpec("prompt_keys", keys, torch.bfloat16, "cache"),
+            BufferSpec("prompt_totals", totals, torch.float32, "cache"),
+        ]
+    if is_wide and (segments := prompt_segments(config, tokens, config.max_requests)):
+        lines = mixer.value_dim + mixer.key_dim * mixer.delta_rule
+        summaries = (segments, heads, lines, mixer.key_dim)
+        specs.append(BufferSpec("prompt_segments", summaries, torch.float32, "cache"))
+    return specs
 
 
 def _page_buffers(config: Sizes) -> list[BufferSpec]:

@@ -53,6 +53,9 @@ def warm_layer(buffers: Buffers, rows: Rows) -> None:
         for size in sizes
         for widest in widths
     ]
+    fullest = rows._replace(
+        num_tokens=config.max_step_tokens, num_prompts=config.max_requests, checkpoints=True
+    )
     for offset in (0, 1):
         x = memory[None, offset:][:, : mixer.conv_dim]
         inputs = (*mixer.split(x), gate[None], gate[None])
@@ -60,5 +63,5 @@ def warm_layer(buffers: Buffers, rows: Rows) -> None:
         for batch in batches:
             for unconvolved in (x, None):
                 backend.verify(buffers, 0, batch, weights, inputs, inputs[2], unconvolved)
-        for batch in (rows, rows._replace(checkpoints=True)):
+        for batch in (rows, fullest):
             backend.prefill(buffers, 0, batch, weights, inputs, inputs[2])

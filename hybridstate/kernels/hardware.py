@@ -20,6 +20,11 @@ class Hardware(NamedTuple):
         return (self.capability or 0) >= 90
 
     @property
+    def is_hopper(self) -> bool:
+        """Its warpgroups' products are in no other generation, earlier or later."""
+        return self.capability == 90
+
+    @property
     def is_roomy(self) -> bool:
         """Whether a program may have 227 KB of shared memory. Elsewhere we keep within 99 KB."""
         return (self.capability or 0) // 10 in (9, 10)

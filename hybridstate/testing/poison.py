@@ -7,7 +7,14 @@ from hybridstate.managers import RecurrentCacheManager
 from hybridstate.managers.books import Books
 
 Tensor = torch.Tensor
-WORKSPACE = ("convolved", "prompt_matrices", "prompt_scalars")
+WORKSPACE = (
+    "convolved",
+    "prompt_matrices",
+    "prompt_scalars",
+    "prompt_keys",
+    "prompt_totals",
+    "prompt_segments",
+)
 RINGS = ("conv_ring", "ring_d", "ring_k", "ring_g", "snapshots")
 
 
@@ -36,7 +43,8 @@ def poison(cache: RecurrentCacheManager, value: float = torch.nan) -> None:
 def poison_rings(buffers: Buffers, unused: Tensor, idle: Tensor, value: float) -> None:
     """Put `value` in the workspace, in `unused` rings, and in the dead entries of `idle` ones."""
     for name in WORKSPACE:
-        buffers[name].fill_(value)
+        if name in buffers:
+            buffers[name].fill_(value)
     for name in RINGS:
         _fill(buffers, name, unused[None], value)
     # A request in mid-step has entries past its cursor that are still needed.

@@ -52,6 +52,8 @@ UNUSUAL = {
     "kda-bounded": sized(KimiDelta(2, 48, 48, 4, -5.0), max_width=12, history=19, dtype=FP32),
     "kda-short": sized(KimiDelta(2, 32, 40), max_width=4, state_dtype=FP16),
     "kda-256x24": sized(KimiDelta(1, 256, 24, 5), max_width=20, dtype=FP16, low_parts=False),
+    "kda64-no-low-parts": sized(KimiDelta(1, 64, 64, 4, -5.0), max_width=4, low_parts=False),
+    "mamba64-snapshot": sized(Mamba2(4, 64, 64), max_width=4, rollback="snapshot"),
     # No GPU has the shared memory for this window, so it runs a token at a time.
     "kda-serial": sized(KimiDelta(1, 200, 24), max_width=17, history=33, dtype=FP32),
     "gdn-snapshot-stochastic": sized(
@@ -89,6 +91,11 @@ KINDS = ("hybrid", "recurrent-only", "attention-only")
 ONE_HEAD = {GDN: GatedDelta(1, 1, 32, 16), MAMBA: Mamba2(1, 16, 32), KDA: KimiDelta(1, 16, 16)}
 RINGS = ("gdn", "mamba", "kda")
 INTEGERS = ("kda-int16", "mamba-int8", "gdn128-int16", "gdn128-int8")
+#: Hopper, and the interpreter, run their prompts in wide chunks.
+WIDE = (
+    *("gdn128-bf16", "gdn128-bf16-state", "gdn128-int16", "gdn128-int8", "gdn128-no-low-parts"),
+    *("gdn-no-low-parts", "mamba128-bf16", "mamba64-snapshot", "kda128-bf16", "kda64-no-low-parts"),
+)
 SNAPSHOTS = tuple(f"{name}-snapshot" for name in RINGS)
 
 

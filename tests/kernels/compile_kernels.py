@@ -42,7 +42,7 @@ def make_config(options):
         max_width=options.width,
         dtype=getattr(torch, options.dtype),
         state_dtype=getattr(torch, options.state_dtype),
-        max_step_tokens=64,
+        max_step_tokens=4096,
         num_pages=16,
         attention=Attention([1], 1, size),
         **({"history": options.history} if options.history else {}),

@@ -4,8 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from hybridstate import Attention, HybridCacheManager, SlotCacheManager, StepError, Verify
+from hybridstate import (
+    Attention,
+    Extend,
+    HybridCacheManager,
+    SlotCacheManager,
+    StepError,
+    Verify,
+    memory,
+)
 from hybridstate.testing import workloads
+from hybridstate.testing.driver import Driver
 from hybridstate.testing.slot_driver import SlotDriver
 from tests.harness.catalogue import ON_GPU, Case
 
@@ -65,6 +74,17 @@ def test_warming_up_and_serving_stay_inside_their_tensors(name, strays):
     cache.warmup()
     assert not strays
     workloads.typical(cache, 3, requests=1, prompt=35).finish()
+    assert not strays
+
+
+@pytest.mark.parametrize("name", ["gdn-no-low-parts", "kda64-no-low-parts"])
+def test_wide_chunks_that_fill_a_step_stay_inside_their_tensors(name, strays, monkeypatch):
+    monkeypatch.setattr(memory, "SEGMENT_TOKENS", memory.WIDE_CHUNK)
+    driver = Driver(Case(name, "triton")(max_requests=2, max_step_tokens=203))
+    driver.allocate("a", "b")
+    driver.step([Extend("b", 2)])
+    driver.step([Extend("a", 11), Extend("b", 192)])
+    driver.finish()
     assert not strays
 
 

@@ -14,7 +14,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.language.target_info import is_cuda
 
-from hybridstate.kernels.gpu.layouts import arranged, full, is_bulky, layout_of, parked, turned
+from hybridstate.kernels.gpu.layouts import (
+    arranged,
+    full,
+    full_like,
+    is_bulky,
+    layout_of,
+    parked,
+    turned,
+)
 from hybridstate.kernels.gpu.pieces import beside, resized
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -231,6 +239,17 @@ def softplus(x: tl.tensor) -> tl.tensor:
     rounded = (1 + small) - 1
     log1p = tl.log(1 + small) * (small / tl.where(rounded == 0, 1.0, rounded))
     return tl.where(x > 20, x, tl.where(rounded == 0, small, log1p))
+
+
+@triton.jit
+def quick_softplus(x: tl.tensor) -> tl.tensor:
+    """`softplus` to a few last bits in a third of the instructions, by the series of `atanh`."""
+    small = tl.exp2(tl.abs(x) * -1.4426950408889634)
+    ratio = small / (2 + small)
+    series = full_like(x, 2 / 13)
+    for power in tl.static_range(11, 0, -2):
+        series = tl.fma(series, ratio * ratio, full_like(x, 2 / power))
+    return tl.fma(ratio, series, tl.maximum(x, 0.0))
 
 
 @triton.jit

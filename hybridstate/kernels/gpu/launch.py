@@ -19,6 +19,7 @@ from hybridstate.memory import (
     CURSOR_ROWS,
     checkpoint_marks,
     has_low_parts,
+    has_wide_chunks,
     prompt_chunk,
     readable_history,
     solve_parts,
@@ -89,6 +90,7 @@ class Shape:
     overlap: bool  # the GPU can start a kernel before the last one ends
     roomy: bool  # the GPU has as much shared memory as an H100
     is_nvidia: bool
+    wide_chunks: bool  # prompts go to the kernels in `hopper`
     # In a form of verify: its warps if it names its layouts, and whether the window's factors wait
     # in shared memory instead of registers.
     warps: int = 0
@@ -208,6 +210,7 @@ def _shape(buffers: Buffers) -> Shape:
         overlap=gpu.can_overlap,
         roomy=gpu.is_roomy,
         is_nvidia=gpu.capability is not None,
+        wide_chunks=has_wide_chunks(config) and (gpu.is_hopper or triton.knobs.runtime.interpret),
     )
 
 

@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 # Triton renamed this after 3.6.
-_async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @triton.constexpr_function
@@ -128,7 +128,7 @@ def fetched(
         LAYOUT: tl.constexpr = _in_shared_memory(at.shape, DTYPE, AXIS, PIECE)
         room = gl.allocate_shared_memory(DTYPE, at.shape, LAYOUT)
         if ALIGNED:
-            _async_load(room, at, mask)
+            async_load(room, at, mask)
         else:
             room.store(tl.load(at, mask, 0))
         return room

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from hybridstate.kernels.gpu.arithmetic import divide, softplus
+from hybridstate.kernels.gpu.arithmetic import divide, quick_softplus, softplus
 from hybridstate.kernels.gpu.layouts import (
     by_channel,
     column_numbers,
@@ -111,12 +111,28 @@ def load_decay(
 ) -> tl.tuple:
     """`g` and `dt`, `[tokens, BG]`, for a column of tokens. Absent ones do not decay."""
     channel = column_numbers(C.BG, layout_of(token.type))
+    return decay_at(inputs, token, head, channel, exists, C, ALIGNED)
+
+
+@triton.jit
+def decay_at(
+    inputs: InputViews,
+    token: tl.tensor,
+    head: tl.tensor,
+    channel: tl.tensor,
+    exists: tl.tensor,
+    C: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    QUICK: tl.constexpr = False,
+) -> tl.tuple:
+    """`load_decay` for a line of channels."""
     inside = channel < C.K
     raw = load_float(
         inputs.a, token, head, channel, exists & inside, C.dtype, ALIGNED and C.channel_decay
     )
     raw += load_float(inputs.dt_bias, head, channel, 0, inside, C.dtype)
-    rate, dt = tl.exp(load_float(inputs.A_log, head, 0, 0, True, C.dtype)), softplus(raw)
+    rate = tl.exp(load_float(inputs.A_log, head, 0, 0, True, C.dtype))
+    dt = quick_softplus(raw) if QUICK else softplus(raw)
     if not C.delta_rule:
         dt = tl.where(dt < C.dt_low, C.dt_low, tl.where(dt > C.dt_high, C.dt_high, dt))
     g = C.gate_bound * tl.sigmoid(rate * raw) if C.gate_bound != 0 else -rate * dt

@@ -43,11 +43,16 @@ def prefetch_lines(
     """`prefetch` for a column of lines, each of `SIZE` elements, wherever they start."""
     if C.overlap:
         offset = column_numbers(8 if SIZE > 128 else 4, layout_of(starts.type)) * 32
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
-            "=r,l,r",
-            [(starts + offset).to(tl.int64), (exists & (offset < SIZE)).to(tl.int32)],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+        prefetch_addresses(starts + offset, exists & (offset < SIZE))
+
+
+@triton.jit
+def prefetch_addresses(at: tl.tensor, wanted: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
+        "=r,l,r",
+        [at.to(tl.int64), wanted.to(tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )

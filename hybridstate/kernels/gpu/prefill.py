@@ -9,7 +9,7 @@ import triton.language as tl
 from hybridstate import memory
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
-from hybridstate.kernels.gpu import tuning
+from hybridstate.kernels.gpu import hopper, tuning
 from hybridstate.kernels.gpu.arithmetic import (
     Parts,
     dot,
@@ -263,6 +263,8 @@ def prefill(
     out: torch.Tensor,
 ) -> None:
     C, pool, marks, *_ = prepared(buffers)
+    if C.wide_chunks:
+        return hopper.prefill(buffers, layer, rows, weights, inputs, out)
     views, where = input_views(inputs, weights), (view(rows.table), rows.table.shape[0])
     work = Workspace(view(buffers["prompt_matrices"]), view(buffers["prompt_scalars"]))
     is_aligned = aligned(*inputs[:3], out)

@@ -1,0 +1,117 @@
+"""Checkpoints inside prompts.
+
+The scan has a state only between chunks, so it gives each checkpoint the last one before it. A
+checkpoint that lies inside a chunk is then brought up to its position, a token at a time.
+"""
+
+import triton
+import triton.language as tl
+
+from hybridstate.kernels import rows as table
+from hybridstate.kernels.gpu.arithmetic import state_decay, widen
+from hybridstate.kernels.gpu.history import head_state
+from hybridstate.kernels.gpu.hopper.tiles import load_state, state_rows, store_state
+from hybridstate.kernels.gpu.hopper.workspace import CHUNK, last_row
+from hybridstate.kernels.gpu.internals import number
+from hybridstate.kernels.gpu.launch import Marks, Pool, kernel
+from hybridstate.kernels.gpu.layouts import full, line_numbers, products
+from hybridstate.kernels.gpu.mixer import (
+    InputViews,
+    key_factors,
+    key_lines,
+    load_decay,
+    load_strength,
+)
+from hybridstate.kernels.gpu.table import Row, checkpoint_at, checkpoint_range
+from hybridstate.kernels.gpu.views import View, element
+
+NEVER = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def next_checkpoint(marks: Marks, row: Row, after: tl.tensor) -> tl.tensor:
+    """The first position past `after` that may have one."""
+    interval = number(marks.interval).to(tl.int32)
+    regular = tl.where(interval > 0, checkpoint_range(marks, after, after)[1] * interval, NEVER)
+    own = tl.load(row.fields + table.CHECKPOINT_AT)
+    return tl.minimum(regular, tl.where(own > after, own, NEVER))
+
+
+@triton.jit
+def seed_checkpoints(
+    state: tl.tensor,
+    pool: Pool,
+    marks: Marks,
+    layer: tl.tensor,
+    row: Row,
+    head: tl.tensor,
+    lane: tl.tensor,
+    position: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Give the state at `position` to those before the next state. Returns the next that is due."""
+    after = tl.maximum(position - 1, row.position)
+    until = tl.maximum(position, tl.minimum(position | CHUNK - 1, row.position + row.width - 1))
+    first_mark, last_mark = checkpoint_range(marks, after, until)
+    for mark in range(first_mark, last_mark):
+        slot = checkpoint_at(marks, row, mark, after, until)[1]
+        if slot >= 0:
+            store_state(state, pool, layer, slot, head, lane, position, C)
+    return next_checkpoint(marks, row, until)
+
+
+@triton.jit
+def _take_token(
+    state: tl.tensor,
+    inputs: InputViews,
+    place: tl.tensor,
+    head: tl.tensor,
+    lane: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    token = place + full((1, 1), 0, tl.int32, products(C))
+    k = widen(tl.load(key_lines(inputs.k, token, head, C, False)))
+    lanes = lane + line_numbers(state_rows(C), products(C))
+    v = widen(tl.load(element(inputs.v, token, head, lanes, C.dtype, False)))
+    g, dt = load_decay(inputs, token, head, True, C)
+    strength, _ = load_strength(inputs, token, head, True, dt, C)
+    write, erase = key_factors(strength, tl.sum(k * k, 1, keep_dims=True), C)
+    state, d = state * state_decay(g), write * v
+    if C.delta_rule:
+        d -= erase * tl.sum(state * k, 1, keep_dims=True)
+    return tl.fma(d, k, state)
+
+
+@kernel
+def advance_checkpoints(
+    pool: Pool,
+    marks: Marks,
+    layer: tl.int32,
+    rows: View,
+    count: tl.int32,
+    span: tl.int32,
+    inputs: InputViews,
+    C: tl.constexpr,
+) -> None:
+    """A program takes the checkpoints in `span` narrow chunks."""
+    TILES: tl.constexpr = C.V // state_rows(C)
+    head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * state_rows(C)
+    row, index = last_row(rows, count, tl.program_id(0) // (TILES * C.HV), span, 1, C)
+    after = row.position + index * span * C.chunk
+    until = tl.minimum(after + span * C.chunk, row.position + row.width - 1)
+    if (row.kind == table.PROMPT) & (until > after):
+        first_mark, last_mark = checkpoint_range(marks, after, until)
+        if number(marks.interval) % CHUNK == 0:  # then only the row's own can lie inside a chunk
+            last_mark = first_mark + 1
+        own_slot = checkpoint_at(marks, row, first_mark, after, until)[1]
+        for mark in range(first_mark, last_mark):
+            position, slot = checkpoint_at(marks, row, mark, after, until)
+            is_new = (slot != own_slot) | (mark == first_mark)  # the row may name a regular one
+            if (slot >= 0) & (position % CHUNK != 0) & is_new:
+                state = load_state(head_state(pool.ssm, layer, slot, head, C), lane, C)
+                end = position - row.position
+                for token in tl.range(
+                    tl.maximum(end - position % CHUNK, 0), end, disable_licm=True
+                ):
+                    state = _take_token(state, inputs, row.first + token, head, lane, C)
+                store_state(state, pool, layer, slot, head, lane, position, C)
