@@ -177,8 +177,9 @@ def wide() -> Iterator[Cell]:
         targets = [Target("ours", (), 1.0, budget), Target("ours", tuple(peers), None)]
         yield _step_cell(case, peers, targets, max_width=width)
     # Each pass has enough steps to fill the longest ring, so that it pays for a fold.
-    for (width, steps), most in itertools.product(((1, 64), (4, 26)), (16, 32)):
-        case = Case(QWEN, 64, width, steps=steps)
+    narrow_steps = ((1, 64, FP32), (4, 26, FP32), (4, 26, BF16))
+    for (width, steps, dtype), most in itertools.product(narrow_steps, (16, 32)):
+        case = Case(QWEN, 64, width, dtype, steps=steps)
         narrow = partial(measure_steps, case)
         contestants = {"ours": partial(narrow, max_width=most), "narrow": narrow}
         target = Target("ours", ("narrow",), 1 / 1.1)

@@ -2,6 +2,7 @@
 
 import torch
 
+from hybridstate.kernels import hardware
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.backend import backend_of
 from hybridstate.kernels.buffers import Buffers
@@ -45,8 +46,9 @@ def warm_layer(buffers: Buffers, rows: Rows) -> None:
     )
     gate = memory[: mixer.value_heads * mixer.decay_dim]
     weights = MixerWeights(memory.view(mixer.conv_dim, -1), gate, gate)
-    # Verify has a form for few rows and one for many, at each of these widths.
-    sizes = sorted({1, config.max_requests})
+    # Verify has a form for each of these sizes of batch, at each of these widths.
+    filling = hardware.describe(buffers.device).processors // mixer.value_heads + 1
+    sizes = sorted({1, min(filling, config.max_requests), config.max_requests})
     widths = sorted({min(2**power, config.max_width) for power in range(2, 6)})
     batches = [
         rows._replace(table=rows.table.expand(size, -1), widest=widest)

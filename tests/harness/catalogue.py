@@ -45,6 +45,8 @@ UNUSUAL = {
     "gdn-doubled-fp32": sized(GatedDelta(1, 2, 16, 16, double_beta=True), max_width=16, dtype=FP32),
     "gdn-no-low-parts": sized(GatedDelta(1, 1, 64, 64), history=8, low_parts=False),
     "mamba-80x256": sized(Mamba2(4, 80, 256, 2), max_width=4, state_dtype=BF16, low_parts=False),
+    "mamba128-bf16-state": sized(accuracy.MAMBA, state_dtype=BF16),
+    "kda128-bf16-state": sized(accuracy.KDA, state_dtype=BF16),
     "mamba-limits": sized(Mamba2(2, 16, 16, 2, 4, (0.2, 0.5)), history=8, dtype=FP32),
     "mamba-stochastic": sized(MAMBA, max_width=4, state_dtype=BF16, stochastic_rounding=True),
     "mamba-int8": sized(Mamba2(2, 24, 40), max_width=4, history=8, dtype=FP16, state_dtype=INT8),

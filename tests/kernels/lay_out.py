@@ -52,7 +52,7 @@ def random_config(rng):
 
 def launch_verify(config, rng):
     buffers, mixer = Buffers(config, "cpu"), config.mixer
-    padding = torch.zeros_like(buffers["frame_rows"][:1]).expand(rng.choice([1, 1000]), -1)
+    padding = torch.zeros_like(buffers["frame_rows"][:1]).expand(rng.choice([1, 100, 1000]), -1)
     rows = Rows(padding, 1, table.WINDOWS, 1, widest=rng.choice([4, 8, 16, 32, 32]))
     memory = torch.zeros(mixer.conv_dim * mixer.conv_width, dtype=config.dtype)
     gate = memory[: mixer.value_heads * mixer.decay_dim]

@@ -7,12 +7,13 @@ import sys
 import pytest
 import torch
 
-from hybridstate import CacheConfig, GatedDelta, MixerWeights, RecurrentCacheManager, Verify
+from hybridstate import CacheConfig, GatedDelta, MixerWeights, RecurrentCacheManager
 from tests.harness.repository import run, without_gpu
 
 triton = pytest.importorskip("triton")
 
 MIXER = GatedDelta(1, 2, 128, 128)
+ROWS = 512
 #: An H100's multiprocessor has this much, and keeps a KiB of it for each program.
 SHARED_KIB = 228
 
@@ -37,13 +38,12 @@ def print_verify(state_dtype):
             fetched = copies * 16 * 32 * compiled.metadata.num_warps
             print(json.dumps({"fetched_bytes": fetched, "shared_bytes": compiled.metadata.shared}))
 
-    config = CacheConfig(MIXER, [0], max_requests=1, max_width=4, state_dtype=state_dtype)
-    x, gates = (torch.zeros(4, size, dtype=config.dtype) for size in (MIXER.conv_dim, 2))
-    weights = MixerWeights(x.T.contiguous(), gates[0], gates[0])
+    config = CacheConfig(MIXER, [0], max_requests=ROWS, max_width=4, state_dtype=state_dtype)
+    x, gates = (torch.zeros(4 * ROWS, size, dtype=config.dtype) for size in (MIXER.conv_dim, 2))
+    weights = MixerWeights(x[:4].T.contiguous(), gates[0], gates[0])
     with pretend_gpu("sm_90", describe):
         cache = RecurrentCacheManager(config, "cpu")
-        cache.allocate("a")
-        cache.forward(cache.begin_step([Verify("a", 4)]), 0, weights, x, gates, gates)
+        cache.forward(cache.begin_step([], frame=cache.frame(ROWS, 4)), 0, weights, x, gates, gates)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,21 @@
 """Verify has a form for each width and size of step. They agree, and their rings mix freely."""
 
+import itertools
+import sys
+from dataclasses import replace
+
 import pytest
 import torch
 
 from hybridstate import CacheConfig, Extend, GatedDelta, RecurrentCacheManager, Verify
 from hybridstate.testing.driver import Driver
-from hybridstate.testing.replay import capture
+from hybridstate.testing.replay import Replay, capture
 from hybridstate.testing.scenarios import same_state
 from tests.harness.catalogue import cases, gpu_cases, triton_cases
 
 WIDE = ("kda-bounded", "gdn-doubled", "gdn-doubled-fp32", "kda-256x24")
+#: These have the published models' heads, whose forms change with the load.
+TUNED = ("gdn128-bf16", "gdn128-bf16-state", "gdn128-int16", "gdn128-int8", "mamba128-bf16-state")
 
 
 @triton_cases("gdn", "mamba", "kda", *WIDE)
@@ -23,6 +29,40 @@ def test_a_narrow_row_has_the_same_bits_beside_a_wide_one(case):
         own = alone.step([row], [width]).outputs["a"]
         assert torch.equal(own, beside.step([wide, row], [2, width]).outputs["a"])
     assert same_state(alone.check("a"), beside.check("a"))
+
+
+@gpu_cases(*TUNED)
+def test_a_row_has_the_same_bits_at_every_load(case):
+    """With two heads in a row, these frames fill an H100 and crowd it."""
+    alone, among = Driver(case()), Driver(case(max_requests=300, max_step_tokens=2400))
+    alone.allocate("a")
+    among.allocate("a")
+    for size, width in itertools.product((100, 300), (4, 8)):
+        padded = Replay(among, among.cache.frame(size, width))
+        for count in (width, 1, width, 3, width, width, 2, width):
+            step = [Verify("a", width)], [count]
+            assert torch.equal(alone.step(*step).outputs["a"], padded.step(*step).outputs["a"])
+    assert same_state(alone.check("a"), among.check("a"))
+
+
+@triton_cases("gdn")
+def test_a_late_fold_gives_the_bits_of_an_early_one(case, monkeypatch):
+    from hybridstate.kernels.gpu.verify_forms import choose_form
+
+    def run(folds_late):
+        def choose(*step):
+            shape, form = choose_form(*step)
+            return shape, replace(form, folds_late=folds_late)
+
+        monkeypatch.setattr(sys.modules["hybridstate.kernels.gpu.verify"], "choose_form", choose)
+        driver = Driver(case())
+        driver.allocate("a")
+        outputs = [driver.step([Verify("a", 8)], [count]).outputs["a"] for count in (8, 5, 8, 2)]
+        assert driver.cache.buffers["folded"][0, 0].max() == 13
+        return torch.stack(outputs), driver.check("a")
+
+    (early, early_state), (late, late_state) = run(False), run(True)
+    assert torch.equal(early, late) and same_state(early_state, late_state)
 
 
 @cases("gdn-doubled", interpret=())

@@ -43,7 +43,7 @@ from hybridstate.kernels.gpu.layouts import (
     replaced,
 )
 from hybridstate.kernels.gpu.mixer import load_keys
-from hybridstate.kernels.gpu.overlap import prefetch
+from hybridstate.kernels.gpu.overlap import prefetch, prefetch_lines
 from hybridstate.kernels.gpu.pieces import stacked, unstacked
 from hybridstate.kernels.gpu.table import Row
 
@@ -107,6 +107,18 @@ def prefetch_history_d(
     first = wrapped(folded, 0, C.history)
     prefetch(ring.d + first * C.V, tl.minimum(length, C.history - first) * C.V, C)
     prefetch(ring.d, (first + length - C.history) * C.V, C)
+
+
+@triton.jit
+def prefetch_history(
+    ring: RingPointers, folded: tl.tensor, length: tl.tensor, C: tl.constexpr
+) -> None:
+    """All that a fold reads, for a mixer with one decay for each token."""
+    ENTRIES: tl.constexpr = C.history + C.width
+    prefetch_history_d(ring, folded, length, C)
+    prefetch(ring.k, tl.cast(ENTRIES * C.K, tl.int32), C)
+    line = line_numbers(1, by_channel(C, 4))
+    prefetch_lines(ring.g + line, line == 0, ENTRIES, C)
 
 
 @triton.jit

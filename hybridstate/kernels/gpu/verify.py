@@ -1,7 +1,7 @@
 """Verify on the ring: one pass over the state for a whole window.
 
-A program takes one head of one row. It folds the ring if that is full, finds the window's factors
-once, and passes the state through them. The state travels to shared memory in the meantime.
+A program takes one head of one row. It finds the window's factors once, while the state travels to
+shared memory, and passes the state through them. A full ring is folded at some time before that.
 """
 
 import torch
@@ -10,7 +10,6 @@ import triton.language as tl
 
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.buffers import Buffers
-from hybridstate.kernels.gpu import tuning
 from hybridstate.kernels.gpu.arithmetic import transposed
 from hybridstate.kernels.gpu.convolution import Operands, are_aligned, convolve, operands_of
 from hybridstate.kernels.gpu.factors import kept, load_gates, solve_window
@@ -40,12 +39,14 @@ from hybridstate.kernels.gpu.ring import (
     fetch_history_d,
     fetch_state,
     fold_ring,
+    prefetch_history,
     prefetch_history_d,
     weigh_history,
 )
 from hybridstate.kernels.gpu.serial import verify_serially
 from hybridstate.kernels.gpu.snapshots import verify_with_snapshots
 from hybridstate.kernels.gpu.table import load_row, zero_padding
+from hybridstate.kernels.gpu.verify_forms import CONVOLVED_WIDTH, Load, choose_form, window_fits
 from hybridstate.kernels.gpu.views import NOTHING, View, aligned, view
 from hybridstate.kernels.hardware import capturing
 from hybridstate.kernels.rows import LayerInputs, Rows
@@ -94,9 +95,13 @@ def _verify(
         else:
             prefetch_inputs(inputs, row, head, C, ALIGNED)
         tiles, length = fetch_state(state, first_lane, C, T), row.position - folded
-        if is_full(length, row.width, C):
-            tiles = fold_ring(tiles, share, folded, row.position, C)
-            folded, length = row.position, 0
+        must_fold = is_full(length, row.width, C)
+        if must_fold:
+            if T.folds_late:
+                prefetch_history(ring, folded, length, C)
+            else:
+                tiles, folded = fold_ring(tiles, share, folded, row.position, C), row.position
+            length = 0
         if CONVOLVES:
             own = recall_inputs(pool.conv_ring, layer, row, head, first_lane, T.rows, C)
         if T.parks_d:
@@ -119,6 +124,7 @@ def _verify(
         else:
             keys, queries, values = load_window(inputs, row, head, first_lane, T.rows, C, ALIGNED)
             gates = load_gates(row, inputs, head, C, ALIGNED)
+            _prefetch_later_state(pool.ssm, layer, rows, C, T)
         if first_lane == 0:
             extend_ring(row, ring, keys, gates.g, head, C)
         if not T.parks_d:
@@ -127,6 +133,8 @@ def _verify(
 
         # The results. A product has at least 8 columns, so fewer values go in twice.
         values = parked(tl.trans(values if C.BT >= 8 else stacked((values, values))), 0)
+        if T.folds_late and must_fold:
+            tiles = fold_ring(tiles, share, folded, row.position, C)
         await_fetches(C)
         pass_over_state(tiles, d, values, window, row, share, out, C, ALIGNED)
     else:
@@ -152,7 +160,9 @@ def _launch(
     """`is_settled` says that the kernel before this one leaves the layer's state and ring alone."""
     C, pool, _, _, processors = prepared(buffers)
     heads = rows.table.shape[0] * C.HV
-    C, T = tuning.verify(C, rows.widest if is_aligned else C.width, heads, processors)
+    # Odd strides are rare, and get one form for all steps.
+    step = (rows.widest, Load.of(heads, processors)) if is_aligned else (C.width, Load.FULL)
+    C, T = choose_form(C, *step, processors)
     # A graph fixes its kernels' order, and another layer's verify has waited for all before it.
     stream = torch.cuda.current_stream(buffers.device) if capturing(buffers.device) else None
     if stream and (last := buffers.notes.captured_verify):
@@ -190,12 +200,12 @@ def verify(
     x: torch.Tensor | None,
 ) -> None:
     C, views = prepared(buffers).shape, input_views(inputs, weights)
-    has_own_kernel = C.snapshots or not tuning.window_fits(C)
+    has_own_kernel = C.snapshots or not window_fits(C)
     decays = [inputs[3].view(len(out), -1, C.K)] if C.channel_decay else []
     is_aligned = aligned(*inputs[:3], *decays, out)
     if x is not None:
         mixed = buffers["convolved"]
-        are_short_chains = not rows.trees and min(rows.widest, C.width) <= tuning.CONVOLVED_WIDTH
+        are_short_chains = not rows.trees and min(rows.widest, C.width) <= CONVOLVED_WIDTH
         if are_short_chains and not has_own_kernel and is_aligned and are_aligned(weights, x, out):
             conv = operands_of(weights, x, mixed if buffers.notes.shows_convolved else None)
             return _launch(buffers, layer, rows, conv, views, out, True, False)
