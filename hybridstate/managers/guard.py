@@ -33,6 +33,8 @@ class Guard:
         self._needs_repair = False
         # A lock would not say whether this thread had taken it when an interrupt arrived.
         self._inside: dict[str, int] = {}
+        #: Runs before every call. With it, a worker takes back a step that it has started early.
+        self.before_call: Callable[[], None] | None = None
 
     def run(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         inside, thread = self._inside, get_ident()
@@ -46,6 +48,8 @@ class Guard:
                 )
             if self._needs_repair:
                 self.repair()
+            if self.before_call:
+                self.before_call()
             result = function(*arguments, **options)
             del inside["thread"]
         except BaseException as error:

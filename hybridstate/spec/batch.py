@@ -161,6 +161,18 @@ class DraftReader:
         return staged(np.array(cells, np.int64).reshape(len(requests), -1), self._device)
 
 
+def roots_only(
+    requests: Sequence[Request], device: torch.device, roots: torch.Tensor | None
+) -> DecodeBatch:
+    """Rows without guesses. Their tokens are `roots`, or else the last of each output."""
+    cells = [(row, 1, request.output[-1]) for row, request in enumerate(requests)]
+    table = staged(np.array(cells, np.int64), device)
+    if roots is not None:
+        table = table.to(device, non_blocking=True)
+        table[:, ROOT] = roots
+    return DecodeBatch(table=table)
+
+
 def staged(values: np.ndarray, device: torch.device) -> torch.Tensor:
     """A tensor on the host that can be copied to `device` without waiting."""
     tensor = torch.from_numpy(values)

@@ -56,6 +56,10 @@ class CallGuard:
         self._thread: int | None = None
         self._postponed: deque[Callable[[], None]] = deque()
 
+    @property
+    def is_busy(self) -> bool:
+        return self._lock.locked()
+
     @contextmanager
     def call(self, name: str, *, within_step: bool = False) -> Iterator[HeldInterrupt]:
         """Guard the call `name`. With `within_step`, a drafter's hook may make it too."""

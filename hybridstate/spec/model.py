@@ -30,7 +30,11 @@ class Model(Protocol):
 
 
 class MTPLayers(Protocol):
-    """Multi-token prediction: layers that turn a hidden state and the next token into the next."""
+    """Multi-token prediction: layers that turn a hidden state and the next token into the next.
+
+    They may also have a method `fill_cache`, which takes the place of a call whose result is not
+    read. It returns a tensor of the same shape, and may skip what follows the layer's attention.
+    """
 
     num_layers: int
     hidden_size: int

@@ -1,6 +1,6 @@
 """Drafts with a model's own multi-token prediction layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, chain
 from typing import Any
@@ -123,11 +123,18 @@ class MTPDrafter(NeuralDrafter):
         return self._carried.new_zeros(*shape, self.layers.hidden_size)
 
     def _run(self, stage: int, step: Step, runs: DraftNodes) -> Tensor:
+        """No later stage reads what the last one returns."""
+        is_last = stage == self._stages - 1
+        call = getattr(self.layers, "fill_cache", self.layers) if is_last else self.layers
+        return self._call(call, stage, step, runs)
+
+    def _call(
+        self, call: Callable[..., Tensor], stage: int, step: Step, runs: DraftNodes
+    ) -> Tensor:
         assert runs.hidden is not None
-        return self.layers(
-            self.cache, step, stage, runs.tokens.flatten(), runs.hidden.flatten(0, -2)
-        )
+        return call(self.cache, step, stage, runs.tokens.flatten(), runs.hidden.flatten(0, -2))
 
     def _explore(self, level: int, step: Step, nodes: DraftNodes) -> tuple[Tensor, Tensor]:
-        output = self._run(level % self._stages, step, nodes).unflatten(0, nodes.tokens.shape)
+        output = self._call(self.layers, level % self._stages, step, nodes)
+        output = output.unflatten(0, nodes.tokens.shape)
         return self.layers.logits(output[:, -self.top_k :].contiguous()), output

@@ -91,8 +91,12 @@ class Sampler:
         batch: Batch,
         cache: RecurrentCacheManager,
         vocab_size: int,
+        unread: torch.Tensor | None = None,
     ) -> tuple[Judge, Batch]:
-        """The judge of these rows, and `batch` with what that needs to know of each."""
+        """The judge of these rows, and `batch` with what that needs to know of each.
+
+        `unread` has a token for each row that follows its output, but is still on the device.
+        """
         rules = [self.rules[request] for request in requests]
         asked = [own.rivals for own in rules if own.rivals is not None]
         judge = Judge(cache.backend, None, MAX_LOGPROBS * any(asked) if asked else None)
@@ -104,9 +108,14 @@ class Sampler:
                 # The extra line is for the example that `warmup` captures with.
                 self.history = History(cache.config.max_requests + 1, vocab_size, cache.device)
             self.history.update(penalised)
+            if unread is not None:
+                self.history.add_unread(requests, unread)
             judge, lines = judge._replace(history=self.history), self.history.lines
+        ends = (len(r.prompt) + len(r.output) + (unread is not None) for r in requests)
         # A row without penalties may read any line, since its settings ignore what is there.
-        draws = [(self._keys[r], len(r.prompt) + len(r.output), lines.get(r, 0)) for r in requests]
+        draws = [
+            (self._keys[r], end, lines.get(r, 0)) for r, end in zip(requests, ends, strict=True)
+        ]
         return judge, replace(
             batch,
             settings=staged(np.array([own.settings for own in rules]), cache.device),

@@ -102,6 +102,14 @@ class Scheduler:
             chunks[next(iter(self.running))] = 1
         return decoding, chunks
 
+    def following(self, decoding: Sequence[Request]) -> list[Request]:
+        """The next step's rows if none of these stops, or none if that step has more to do."""
+        going_on = [request for request in decoding if request.remaining > 1]
+        if len(decoding) < len(self.running) or self.preempted or self._spare_pages(1) < 0:
+            return []
+        may_start = self.waiting and (len(going_on) < len(decoding) or self.may_admit)
+        return [] if may_start else going_on
+
     def _has_place(self) -> bool:
         return bool(self.waiting) and not self.preempted and len(self.running) < self.most_running
 

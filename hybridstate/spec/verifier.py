@@ -14,7 +14,7 @@ from hybridstate.managers import Extend, RecurrentCacheManager, Step, Verify
 from hybridstate.pools.staging import upload
 from hybridstate.spec.accept import NOT_PROBABILITIES
 from hybridstate.spec.ahead import Accepted, Download, Meanwhile
-from hybridstate.spec.batch import ROOT, ChoiceBatch, DecodeBatch, Drafted, Grid
+from hybridstate.spec.batch import ROOT, ChoiceBatch, DecodeBatch, Drafted, Grid, roots_only
 from hybridstate.spec.choice.judge import Judge, Judged
 from hybridstate.spec.choice.logprobs import HostLogprobs
 from hybridstate.spec.model import Model
@@ -52,7 +52,7 @@ class Verified(NamedTuple):
     inner: torch.Tensor | None
     replayed: bool
     #: If the step found log-probabilities: where each request's are, by row and nodes.
-    logprobs: dict[Request, tuple[HostLogprobs, int, Sequence[int]]]
+    logprobs: Mapping[Request, tuple[HostLogprobs, int, Sequence[int]]]
 
 
 class _Prompts(NamedTuple):
@@ -75,17 +75,25 @@ class _Output(NamedTuple):
     inner: torch.Tensor | None
 
 
+class Started(NamedTuple):
+    """A step of plain decoding that is on the device, and has not been promoted."""
+
+    requests: Sequence[Request]
+    step: Step
+    output: _Output
+
+
 class Verifier:
     def __init__(
         self, model: Model, cache: RecurrentCacheManager, sampler: Sampler, *, use_graphs: bool
     ) -> None:
         self.model, self.watch = model, watch_of(model)
         self.runner = StepRunner(cache, [self.watch], use_graphs=use_graphs)
-        self._cache, self._sampler = cache, sampler
+        self.cache, self._sampler = cache, sampler
 
     def capture(self, request: Request, drafted: Drafted, layers: tuple[int, ...]) -> None:
         """Capture the graph that a step would replay if its rows were all like this request's."""
-        judge, batch = self._prepare([request], drafted)
+        judge, batch = self._prepare([request], drafted.batch)
         function = partial(self._forward, layers, judge, None)
         self.runner.capture(function, len(drafted.widths), drafted.width, batch)
 
@@ -107,7 +115,7 @@ class Verifier:
         rows += [chunk_row(r, r, r.num_cached, size) for r, size in chunks.items()]
         firsts = list(accumulate([*widths, *chunks.values()], initial=0))
         count = len(decoding)
-        judge, batch = self._prepare(decoding, drafted) if drafted else (None, StepBatch())
+        judge, batch = self._prepare(decoding, drafted.batch) if drafted else (None, StepBatch())
         prompts = self._prompts(chunks, firsts[count + 1 :]) if chunks else None
 
         function = partial(self._forward, layers, judge, prompts)
@@ -125,10 +133,10 @@ class Verifier:
                         places[request] = logprobs, row, nodes
             leaves = [outcome.nodes[-1] if outcome.nodes else -1 for outcome in outcomes.values()]
             if width > 1:
-                self._cache.promote(step, leaves=leaves)
+                self.cache.promote(step, leaves=leaves)
         if batch.parents is not None and -1 in leaves:
             with suppress(StepError):  # The cache has flagged the same bad tree that we report.
-                self._cache.check()
+                self.cache.check()
 
         after, logprobs = _to_host(output.prompted)
         for row, (request, size) in enumerate(chunks.items()):
@@ -139,15 +147,41 @@ class Verifier:
                 places[request] = logprobs, row, (0,)
         return Verified(outcomes, output.hidden, output.inner, replayed, places)
 
-    def _prepare(self, requests: Sequence[Request], drafted: Drafted) -> tuple[Judge, DecodeBatch]:
+    def start(
+        self, requests: Sequence[Request], layers: tuple[int, ...], roots: torch.Tensor | None
+    ) -> Started:
+        """Launch plain decoding. `roots` are the newest tokens, if only the device has those."""
+        judge, batch = self._prepare(
+            requests, roots_only(requests, self.cache.device, roots), roots
+        )
+        rows = [Verify(request, 1) for request in requests]
+        with self.runner.run(partial(self._forward, layers, judge, None), rows, 1, batch) as run:
+            return Started(requests, *run)
+
+    def finish(self, started: Started, work: Callable[[torch.Tensor], None]) -> Verified:
+        """Promote, and read the new tokens. Before that wait, `work` gets them on the device."""
+        requests, step, output = started
+        assert output.decoded is not None
+        self.cache.promote(step, [1] * len(requests))
+        # `work` may replay the graph, which writes over its results.
+        hidden, inner = (None if own is None else own.clone() for own in output[-2:])
+        tokens, logprobs = _to_host(output.decoded, partial(work, output.decoded.verdicts))
+        rows = {r: row for row, r in enumerate(requests) if r.finish_reason is None}
+        outcomes = {r: self._outcome(r, row, (0,), [tokens[row]], None) for r, row in rows.items()}
+        places = {} if logprobs is None else {r: (logprobs, row, (0,)) for r, row in rows.items()}
+        return Verified(outcomes, hidden, inner, self.runner.use_graphs, places)
+
+    def _prepare(
+        self, requests: Sequence[Request], given: DecodeBatch, roots: torch.Tensor | None = None
+    ) -> tuple[Judge, DecodeBatch]:
         vocab_size = self.model.vocab_size
-        judge, batch = self._sampler.prepare(requests, drafted.batch, self._cache, vocab_size)
+        judge, batch = self._sampler.prepare(requests, given, self.cache, vocab_size, roots)
         if batch.settings is None and batch.probs is not None:
             batch = replace(batch, probs=None)  # Greedy rows ignore them.
         return judge, batch
 
     def _prompts(self, chunks: Mapping[Request, int], ends: list[int]) -> _Prompts:
-        cache, vocab_size = self._cache, self.model.vocab_size
+        cache, vocab_size = self.cache, self.model.vocab_size
         pieces = (r.prompt[r.num_cached : r.num_cached + size] for r, size in chunks.items())
         tokens = upload([*chain(*pieces)], cache.device)
         lasts = upload([end - 1 for end in ends], cache.device)
@@ -181,7 +215,7 @@ class Verifier:
         """All of a step that happens on the device."""
         tokens, keep, grid = [], [], None
         if isinstance(batch, DecodeBatch):
-            batch = batch.to(self._cache.device)
+            batch = batch.to(self.cache.device)
             table = batch.table
             if batch.guesses is None and table.shape[1] == ROOT + 1:
                 tokens.append(table[:, ROOT])
@@ -194,7 +228,7 @@ class Verifier:
             tokens.append(prompts.tokens)
             keep.append(prompts.lasts)
         with _tap(self.model, layers) as outputs:
-            logits, hidden = self.model(self._cache, step, _joined(tokens), _joined(keep))
+            logits, hidden = self.model(self.cache, step, _joined(tokens), _joined(keep))
         wanted = (sum(map(len, keep)), self.model.vocab_size)
         if logits.shape != wanted:
             raise StepError(f"the model's logits are {list(logits.shape)}, not {list(wanted)}")

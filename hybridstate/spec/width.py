@@ -93,7 +93,8 @@ class WidthTuner:
         # A narrower draft is the start of a wider one, so the step speaks for those too.
         self._accepted[: at + 1] += np.add.reduceat(counts, [0, *self.widths[:at]])
         self._rows[: at + 1] += counts[0]
-        self._trial_steps = max(self._trial_steps - 1, 0)
+        if at == self._tried:  # A step that had started before the trial is not part of it.
+            self._trial_steps = max(self._trial_steps - 1, 0)
         previous, self._previous = self._previous, None if seconds is None else (bucket, width)
         # The first step of a kind also finishes the work of the step before, so it is not timed.
         if seconds is not None and previous == self._previous:

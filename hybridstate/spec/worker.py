@@ -21,6 +21,7 @@ from hybridstate.spec.batch import NO_GUESS, Drafted, DraftReader
 from hybridstate.spec.drafter import Drafter, drafter_width
 from hybridstate.spec.guard import CallGuard, HeldInterrupt
 from hybridstate.spec.link import DrafterLink
+from hybridstate.spec.lookahead import Lookahead
 from hybridstate.spec.model import Model
 from hybridstate.spec.outbox import Outbox, Update
 from hybridstate.spec.request import FinishReason, Request, Stats
@@ -242,6 +243,7 @@ class SpecWorker:
         rules, example = self._sampler.make_rules(sampling, logprobs), Request(-1, [0], 2, [0])
         with self._guard.call("warmup") as interrupt, torch.no_grad(), autocast_for(self.cache):
             self._link.attach(self)
+            self._lookahead.discard()
             self._follow_model()
             self.cache.warmup()
             most = self._scheduler.most_running
@@ -274,7 +276,7 @@ class SpecWorker:
             remake = partial(type(cache), cache.config, cache.device, backend=cache.backend)
             self._asleep, self._sampler.history = (remake, self.graphs), None
             buffers = weakref.ref(cache.buffers)
-            del cache, self._scheduler, self._verifier
+            del cache, self._scheduler, self._verifier, self._lookahead
             gc.collect()
             torch.cuda.empty_cache()
         if buffers() is not None:
@@ -295,12 +297,13 @@ class SpecWorker:
                     self._link.attach(self)
                 except BaseException:
                     self._asleep = asleep
-                    del self._scheduler, self._verifier
+                    del self._scheduler, self._verifier, self._lookahead
                     raise
 
     def _build_on(self, cache: RecurrentCacheManager, graphs: bool) -> None:
         """Make the parts that hold the cache."""
         self._verifier = Verifier(self.model, cache, self._sampler, use_graphs=graphs)
+        self._lookahead = Lookahead(self._verifier, self._guard)
         self._scheduler = Scheduler(cache, self._width, self._link)
         self._live = self._scheduler.live
         #: The revision of the model that the stored prefixes were computed with.
@@ -383,15 +386,19 @@ class SpecWorker:
         """Run one step. Returns the requests that failed, unless a stream will report them."""
         start = perf_counter()
         self._follow_model()
-        decoding, chunks = self._scheduler.next_batch(stats)
+        layers = self._link.hidden_layers
+        early = self._lookahead.under_way(layers)
+        decoding, chunks = (early, {}) if early else self._scheduler.next_batch(stats)
         size = bucket(len(decoding), self._scheduler.most_running)
         width = self._tuner.choose(size) if self._tuner and decoding else None
-        drafted = None
-        if decoding:
-            drafted = self._read(decoding, self._link.draft(decoding, width), width or self._width)
-            stats.drafted += sum(drafted.widths) - len(decoding)
-        layers, meanwhile = self._link.hidden_layers, self._link.meanwhile(decoding)
-        verified = self._verifier.verify(decoding, drafted, chunks, layers, meanwhile)
+        stays_plain = (self.drafter is None or width == 1) and self._lookahead.is_possible
+        following = self._scheduler.following(decoding) if stays_plain else []
+        if early or following:
+            width = 1  # Even if the tuner now wants more, since this step may have started.
+            meanwhile = self._link.meanwhile(decoding)
+            verified = self._lookahead.decode(decoding, following, layers, meanwhile)
+        else:
+            verified = self._draft_and_verify(decoding, chunks, width, stats)
         stats.steps += 1
         stats.graph_steps += verified.replayed
         stats.decode_rows += len(decoding)
@@ -412,6 +419,16 @@ class SpecWorker:
         failed = [r for r in ended if r.error is not None and r not in self._outbox.queues]
         self._finish(ended)
         return failed
+
+    def _draft_and_verify(
+        self, decoding: list[Request], chunks: dict[Request, int], width: int | None, stats: Stats
+    ) -> Verified:
+        drafted = None
+        if decoding:
+            drafted = self._read(decoding, self._link.draft(decoding, width), width or self._width)
+            stats.drafted += sum(drafted.widths) - len(decoding)
+        layers, meanwhile = self._link.hidden_layers, self._link.meanwhile(decoding)
+        return self._verifier.verify(decoding, drafted, chunks, layers, meanwhile)
 
     def _read(self, requests: Sequence[Request], draft: object, width: int) -> Drafted:
         reader = DraftReader(self._width, width, self.model.vocab_size, self.cache.device)
@@ -439,8 +456,9 @@ class SpecWorker:
     def _follow_model(self) -> None:
         """Make sure that no graph and no stored prefix outlives the model that it came from."""
         if self.model is not self._verifier.model:
+            self._lookahead.discard()
             self._verifier = Verifier(self.model, self.cache, self._sampler, use_graphs=self.graphs)
-            self._revision = -1
+            self._lookahead, self._revision = Lookahead(self._verifier, self._guard), -1
         watch = self._verifier.watch
         watch.look()
         if self.cache.config.num_checkpoints and self._scheduler.may_admit:
@@ -478,6 +496,8 @@ class SpecWorker:
                 self._outbox.close(request)
                 releases.callback(self._link.release, request)
                 self._scheduler.remove(request)
+            if reasons and not self._live:
+                self._lookahead.discard()
 
 
 def _error_of(failed: Sequence[Request]) -> StepError:

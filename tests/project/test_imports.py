@@ -26,7 +26,12 @@ LEVEL = {path.relative_to(PACKAGE).with_suffix("").parts[0]: 0 for path in SOURC
 LEVEL |= {name: number for number, names in enumerate(LEVELS, 1) for name in names}
 #: Packages that may be missing, and the only places that import them.
 CONFINED = {
-    "triton": ("kernels/gpu/", "kernels/paged/attention.py", "spec/choice/gpu.py"),
+    "triton": (
+        "kernels/gpu/",
+        "kernels/paged/attention.py",
+        "spec/choice/gpu.py",
+        "integrations/transformers/projection_kernel.py",
+    ),
     "sglang": ("integrations/sglang/",),
     "vllm": ("integrations/vllm/",),
     **dict.fromkeys(["transformers", "tqdm"], ("integrations/transformers/",)),

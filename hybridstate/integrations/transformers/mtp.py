@@ -75,11 +75,13 @@ class MTPHead(nn.Module):
     def forward(
         self, cache: Any, step: Step, layer: int, tokens: torch.Tensor, hidden: torch.Tensor
     ) -> torch.Tensor:
-        context, inputs = StepContext(cache, step), (tokens, hidden, cache.positions(step))
-        if not self._compile:
-            return self._run(layer, *(part[None] for part in inputs), hybridstate=context)[0]
-        batch = (part[None] for part in context.at_least_two(*inputs))
-        return run_region(self, "_run", 0, layer, *batch, hybridstate=context)[0, : len(tokens)]
+        return self._on_cache("_run", StepContext(cache, step), layer, tokens, hidden)
+
+    def fill_cache(
+        self, cache: Any, step: Step, layer: int, tokens: torch.Tensor, hidden: torch.Tensor
+    ) -> torch.Tensor:
+        """`forward` up to the layer's attention, whose output it returns."""
+        return self._on_cache("_attend", StepContext(cache, step), layer, tokens, hidden)
 
     def predict(self, layer: int, tokens: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """`forward` without a cache, on whole sequences `[batch, length]`, as for training."""
@@ -89,23 +91,37 @@ class MTPHead(nn.Module):
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._target.model.get_output_embeddings()(hidden)
 
-    def _run(
-        self,
-        layer: int,
-        tokens: torch.Tensor,
-        hidden: torch.Tensor,
-        positions: torch.Tensor,
-        *,
-        hybridstate: StepContext | None,
+    def _on_cache(
+        self, method: str, context: StepContext, layer: int, *given: torch.Tensor
     ) -> torch.Tensor:
+        inputs = (*given, context.cache.positions(context.step))
+        if not self._compile:
+            return getattr(self, method)(layer, *(t[None] for t in inputs), hybridstate=context)[0]
+        batch = (part[None] for part in context.at_least_two(*inputs))
+        return run_region(self, method, 0, layer, *batch, hybridstate=context)[0, : len(given[0])]
+
+    def _run(
+        self, layer: int, *inputs: torch.Tensor, hybridstate: StepContext | None
+    ) -> torch.Tensor:
+        joined, rotation = self._layer_inputs(*inputs)
+        return self.norm(
+            self.layers[layer](joined, position_embeddings=rotation, hybridstate=hybridstate)
+        )
+
+    def _attend(self, layer: int, *inputs: torch.Tensor, hybridstate: StepContext) -> torch.Tensor:
+        block: Any = self.layers[layer]
+        joined, rotation = self._layer_inputs(*inputs)
+        options = {"position_embeddings": rotation, "attention_mask": None}
+        return block.self_attn(block.input_layernorm(joined), **options, hybridstate=hybridstate)[0]
+
+    def _layer_inputs(
+        self, tokens: torch.Tensor, hidden: torch.Tensor, positions: torch.Tensor
+    ) -> tuple[torch.Tensor, Any]:
         embedded = self.pre_fc_norm_embedding(self._target.model.get_input_embeddings()(tokens))
         joined = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(hidden)], -1))
         if hasattr(self._target.rotate, "mrope_section"):
             positions = positions.expand(3, -1, -1)
-        rotation = self._target.rotate(joined, positions)
-        return self.norm(
-            self.layers[layer](joined, position_embeddings=rotation, hybridstate=hybridstate)
-        )
+        return joined, self._target.rotate(joined, positions)
 
 
 def load_mtp(

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, _dynamo, nn
+from torch import Tensor, _dynamo, fx, nn
 from torch.utils._pytree import tree_map_only
 
 from hybridstate.errors import ConfigError
+from hybridstate.integrations.transformers.projections import join_projections
 from hybridstate.mixers import MixerWeights
 
+BACKEND = "inductor"
 #: Every region of every model is a form of one function, and torch would stop at eight.
 MAX_FORMS = 256
 #: The `context` and the `layer_idx` of the region that this thread is running.
@@ -93,7 +95,13 @@ def _compiled_call() -> Callable[..., Any]:
     def call(module: nn.Module, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return getattr(module, method)(*args, **kwargs)
 
-    return torch.compile(call, fullgraph=True, dynamic=False)
+    return torch.compile(call, fullgraph=True, dynamic=False, backend=_compile_graph)
+
+
+def _compile_graph(traced: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    join_projections(traced.graph)
+    traced.recompile()
+    return _dynamo.lookup_backend(BACKEND)(traced, inputs)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Penalties and the filters' cutoff in Triton. `twins.py` says what each function returns.
 
-The cutoff is found by bisection, with a program for each node. A pass reads only the chunks whose
+The cutoff is found by a search, with a program for each node. A pass reads only the chunks whose
 best score reaches its pivot. Under top-k those are about k chunks, whatever the vocabulary.
 """
 
@@ -17,7 +17,11 @@ from hybridstate.spec.choice.settings import Settings
 STRIDE = tl.constexpr(len(Settings._fields))
 INFINITY = tl.constexpr(float("inf"))
 #: The tokens that a program penalises, and the chunks that one reads at a time.
-TOKENS, TILE = tl.constexpr(2048), tl.constexpr(32)
+TOKENS, TILE = tl.constexpr(2048), tl.constexpr(8)
+#: The tiles that are on their way from memory at once.
+STAGES = tl.constexpr(5)
+#: The passes whose pivot may be a guess. Later ones halve the range, which is sure to end soon.
+GUESSES = tl.constexpr(12)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -86,7 +90,7 @@ def _measure(node: Node, pivot: tl.tensor, BY_WEIGHT: tl.constexpr, SIZE: tl.con
     amount = tl.zeros((TILE, SIZE), tl.float32)
     lowest = tl.full((TILE, SIZE), INFINITY, tl.float32)
     other = tl.full((TILE, SIZE), -INFINITY, tl.float32)
-    for first in range(0, count, TILE):
+    for first in tl.range(0, count, TILE, num_stages=STAGES):
         _, values, weights = _load_tile(node, first, count, SIZE)
         reaches = values >= pivot
         if BY_WEIGHT:
@@ -100,20 +104,40 @@ def _measure(node: Node, pivot: tl.tensor, BY_WEIGHT: tl.constexpr, SIZE: tl.con
 
 
 @triton.jit
-def _bisect(
-    node: Node, low: tl.tensor, goal: tl.tensor, BY_WEIGHT: tl.constexpr, SIZE: tl.constexpr
-) -> tl.tensor:
+def _pivot(low: tl.tensor, high: tl.tensor, guess: tl.tensor) -> tl.tensor:
+    """A score above `low` and up to `high`: next to `guess`, or midway if that is far off."""
+    span = high - low
+    is_near = (guess > low - 0.25 * span) & (guess < high + 0.25 * span)
+    pivot = tl.where(is_near, tl.maximum(guess, low + 1e-3 * span), 0.5 * low + 0.5 * high)
+    return tl.where((low < pivot) & (pivot < high), pivot, high)
+
+
+@triton.jit
+def _search(
+    node: Node, low: tl.tensor, goal: tl.tensor, total: tl.tensor, BY_WEIGHT: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The highest score from which the count or weight reaches `goal`, but at least `low`.
 
-    Each pass moves a bound past the pivot and onto a score, so the loop ends for any input.
+    Each pass moves a bound past the pivot and onto a score, so the loop ends for any input, and
+    the pivots do not change the result. The log odds of the amount are nearly linear in the score,
+    so the line through the last two passes guesses well.
     """
-    high = node.peak
+    high, passes = node.peak, 0
+    unknown = tl.full((), INFINITY, tl.float32)
+    guess, last_score, last_miss = unknown, unknown, unknown
     while low < high:
-        middle = 0.5 * low + 0.5 * high
-        pivot = tl.where((low < middle) & (middle < high), middle, high)
-        amount, lowest, other = _measure(node, pivot, BY_WEIGHT, SIZE)
+        amount, lowest, other = _measure(node, _pivot(low, high, guess), BY_WEIGHT, SIZE)
         low = tl.where(amount >= goal, lowest, low)
         high = tl.where(amount >= goal, high, other)
+        score, passes, guess = 0.5 * lowest + 0.5 * other, passes + 1, unknown
+        if (passes < GUESSES) & (other > -INFINITY) & (tl.maximum(amount, goal) < total):
+            miss = tl.log((total - amount) / amount * goal / (total - goal))
+            if last_score == INFINITY:
+                guess = score - miss / node.scale
+            elif miss != last_miss:
+                guess = score - miss * (score - last_score) / (miss - last_miss)
+            last_score, last_miss = score, miss
     return low
 
 
@@ -150,7 +174,7 @@ def _find_cutoff(
     if (top_k > 0) & (top_k < CHUNKS * SIZE):
         # The k best chunks hold k scores that reach the worst of their peaks.
         bound = tl.max(tl.where(ranks >= top_k - 1, peaks, -INFINITY))
-        cutoff = _bisect(node, tl.maximum(cutoff, bound), top_k, False, SIZE)
+        cutoff = _search(node, tl.maximum(cutoff, bound), top_k, 1.0 * CHUNKS * SIZE, False, SIZE)
     goal = tl.full((), INFINITY, tl.float32)
     if top_p < 1:
         total = _measure(node, cutoff, True, SIZE)[0]
@@ -158,13 +182,13 @@ def _find_cutoff(
         if cutoff < peak:
             # All the tokens below this bound together weigh less than what top-p drops.
             least = peak + tl.log((1 - top_p) * total / (2 * CHUNKS * SIZE)) / scale
-            cutoff = _bisect(node, tl.maximum(cutoff, least), goal, True, SIZE)
+            cutoff = _search(node, tl.maximum(cutoff, least), goal, total, True, SIZE)
     cutoff = tl.maximum(cutoff, peak - tl.load(margins + own))
     tl.store(cutoffs + index, cutoff)
     tl.store(goals + index, goal)
 
     count = tl.sum((peaks >= cutoff).to(tl.int32))
-    for first in range(0, count, TILE):
+    for first in tl.range(0, count, TILE, num_stages=STAGES):
         chunks, values, weights = _load_tile(node, first, count, SIZE)
         read = first + tl.arange(0, TILE) < count
         tl.store(above + start + chunks, tl.sum(tl.where(values > cutoff, weights, 0.0), 1), read)
@@ -180,6 +204,6 @@ def find_cutoff(chunks: Tensor, peaks: Tensor, settings: Settings) -> tuple[Tens
     with torch.cuda.device_of(chunks):
         _find_cutoff[(rows * width,)](
             chunks.contiguous(), ranked, order, *filters, cutoff, goal, above, ties,
-            width, count, size, triton.next_power_of_2(count), num_warps=8, enable_fp_fusion=False,
+            width, count, size, triton.next_power_of_2(count), num_warps=4, enable_fp_fusion=False,
         )  # fmt: skip
     return cutoff, goal, above, ties

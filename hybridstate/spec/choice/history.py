@@ -40,6 +40,14 @@ class History:
             twos = self.marks.new_full((len(cells),), 2)
             self.marks.view(-1).index_add_(0, upload(cells, device), twos)
 
+    def add_unread(self, requests: Sequence[Request], tokens: Tensor) -> None:
+        """Just after `update`, count the next token of each of these requests that has a line."""
+        found = [(row, self.lines[r]) for row, r in enumerate(requests) if r in self.lines]
+        rows, lines = upload(found, self.marks.device).unbind(1)
+        self.marks[lines, tokens[rows]] += 2
+        for request in filter(self.lines.__contains__, requests):
+            self._counted[request] += 1
+
     def remove(self, request: Request) -> None:
         if request in self.lines:
             self._spare_lines.append(self.lines.pop(request))

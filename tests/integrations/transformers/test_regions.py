@@ -3,7 +3,6 @@
 import copy
 import gc
 import weakref
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from hybridstate import ConfigError
-from hybridstate.integrations.transformers import CachedModel, generate, make_worker
+from hybridstate.integrations.transformers import CachedModel, generate, make_worker, regions
 from hybridstate.spec import MTPDrafter, Stats, SuffixDrafter
 from tests.harness.tiny_models import MAX_WIDTH, PROMPTS, greedy, tiny_head, tiny_model
 
@@ -22,7 +21,7 @@ OPTIONS = {"compile": True, "max_width": MAX_WIDTH}
 def only_traced_on_a_cpu():
     """Building C++ would take a minute."""
     backend = "inductor" if torch.cuda.is_available() else "aot_eager"
-    with mock.patch("torch.compile", partial(torch.compile, backend=backend)):
+    with mock.patch.object(regions, "BACKEND", backend):
         yield
 
 
@@ -33,11 +32,11 @@ def test_layers_workers_and_batch_sizes_share_their_forms(device):
     right = greedy(model, PROMPTS, 12)
     drafter = MTPDrafter(tiny_head("qwen3_5", device, compile=True), depth=2, top_k=2)
     assert generate(model, PROMPTS[:1], 12, drafter, **OPTIONS) == right[:1]
-    # Two kinds of layer, the rotary embedding, the last norm and the head.
-    assert counters["stats"]["unique_graphs"] == 5
+    # Two kinds of layer, the rotary embedding, the last norm, and the head in whole and in part.
+    assert counters["stats"]["unique_graphs"] == 6
     assert generate(model, PROMPTS, 12, drafter, stats=stats, **OPTIONS) == right
     assert generate(model, PROMPTS[2:3], 12, **OPTIONS) == right[2:3]
-    assert counters["stats"]["unique_graphs"] == 5
+    assert counters["stats"]["unique_graphs"] == 6
     assert device == "cpu" or stats.graph_steps >= stats.steps - 1
 
     eager, plain = Stats(), MTPDrafter(tiny_head("qwen3_5", device), depth=2, top_k=2)
