@@ -97,6 +97,7 @@ INTEGERS = ("kda-int16", "mamba-int8", "gdn128-int16", "gdn128-int8")
 WIDE = (
     *("gdn128-bf16", "gdn128-bf16-state", "gdn128-int16", "gdn128-int8", "gdn128-no-low-parts"),
     *("gdn-no-low-parts", "mamba128-bf16", "mamba64-snapshot", "kda128-bf16", "kda64-no-low-parts"),
+    *("mamba128-bf16-state", "kda128-bf16-state"),
 )
 SNAPSHOTS = tuple(f"{name}-snapshot" for name in RINGS)
 
