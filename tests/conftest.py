@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from dataclasses import replace
 
 import numpy
 import pytest
@@ -32,6 +33,9 @@ def speed_up_interpreter():
         return run(*arguments, **options)
 
     interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run_afresh
+    # A third of its time goes to checks for overflow, whose results it drops.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def pytest_configure(config):

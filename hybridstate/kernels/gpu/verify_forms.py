@@ -84,14 +84,14 @@ def _fastest_timed(C: Shape, load: Load, processors: int) -> Form | None:
 
     With a processor to itself, a program folds early, while the kernel before it still runs.
     """
-    is_usual = C.roomy and C.dtype.is_bf16() and is_light(C) and C.BK == 128 and C.BR == 16
+    is_usual = C.roomy and C.dtype.is_bf16() and is_light(C) and C.K == 128 and C.BR == 16
     # A long ring's fold takes registers and shared memory, which a crowd cannot spare.
     if not is_usual or C.channel_decay or (C.BH > 16 and load is Load.CROWDED):
         return None
     parked = functools.partial(Form, parks_factors=True, parks_d=True)
     late = functools.partial(Form, parks_d=True, folds_late=True)
     state = "half" if C.state_dtype.name in ("bf16", "fp16") else C.state_dtype.name
-    match C.BV, state, load, C.BT:
+    match C.V, state, load, C.BT:
         case 128, "fp32" | "int16", Load.SPARSE, 4 | 8:
             return Form(64, 4, 128)
         case 128, "half", Load.SPARSE, 4:
