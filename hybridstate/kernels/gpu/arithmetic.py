@@ -26,6 +26,7 @@ from hybridstate.kernels.gpu.layouts import (
 from hybridstate.kernels.gpu.pieces import beside, resized
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Parts(NamedTuple):
@@ -217,7 +218,7 @@ def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
-    power = x * -1.4426950408889634
+    power = x * -LOG2_E
     if not INTERPRETED and is_cuda():  # without the code for subnormals, half of the instructions
         return x * tl.inline_asm_elementwise(
             "{ .reg .f32 e; ex2.approx.ftz.f32 e, $1; add.f32 e, e, 1.0;"
@@ -244,7 +245,7 @@ def softplus(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def quick_softplus(x: tl.tensor) -> tl.tensor:
     """`softplus` to a few last bits in a third of the instructions, by the series of `atanh`."""
-    small = tl.exp2(tl.abs(x) * -1.4426950408889634)
+    small = tl.exp2(tl.abs(x) * -LOG2_E)
     ratio = small / (2 + small)
     series = full_like(x, 2 / 13)
     for power in tl.static_range(11, 0, -2):

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from hybridstate.kernels.gpu.arithmetic import divide, quick_softplus, softplus
+from hybridstate.kernels.gpu.launch import Shape
 from hybridstate.kernels.gpu.layouts import (
     by_channel,
     column_numbers,
@@ -45,6 +46,12 @@ def input_views(tensors: LayerInputs, weights: MixerWeights) -> InputViews:
     if dt_bias.numel() > v.shape[1]:  # one decay per key channel
         a, dt_bias = a.view(len(a), *k.shape[1:]), dt_bias.view(k.shape[1:])
     return InputViews(*map(view, (q, k, v, a, b, weights.A_log, dt_bias, weights.D)))
+
+
+def in_whole_lines(inputs: LayerInputs, out: torch.Tensor, C: Shape) -> tuple[torch.Tensor, ...]:
+    """The tensors that a kernel's aligned form reads or writes 16 bytes at a time."""
+    decays = [inputs[3].view(len(out), -1, C.K)] if C.channel_decay else []
+    return *inputs[:3], *decays, out
 
 
 @triton.jit

@@ -23,7 +23,13 @@ from hybridstate.kernels.gpu.history import (
 )
 from hybridstate.kernels.gpu.launch import Pool, kernel, launch_often, prepared, with_named_layouts
 from hybridstate.kernels.gpu.layouts import await_fetches, by_channel, column_numbers, parked
-from hybridstate.kernels.gpu.mixer import InputViews, input_views, load_window, prefetch_inputs
+from hybridstate.kernels.gpu.mixer import (
+    InputViews,
+    in_whole_lines,
+    input_views,
+    load_window,
+    prefetch_inputs,
+)
 from hybridstate.kernels.gpu.overlap import await_previous, prefetch
 from hybridstate.kernels.gpu.own_channels import (
     convolve_channels,
@@ -201,8 +207,7 @@ def verify(
 ) -> None:
     C, views = prepared(buffers).shape, input_views(inputs, weights)
     has_own_kernel = C.snapshots or not window_fits(C)
-    decays = [inputs[3].view(len(out), -1, C.K)] if C.channel_decay else []
-    is_aligned = aligned(*inputs[:3], *decays, out)
+    is_aligned = aligned(*in_whole_lines(inputs, out, C))
     if x is not None:
         mixed = buffers["convolved"]
         are_short_chains = not rows.trees and min(rows.widest, C.width) <= CONVOLVED_WIDTH

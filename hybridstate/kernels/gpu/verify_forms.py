@@ -125,10 +125,11 @@ def _estimated(C: Shape, rows: int, load: Load, processors: int) -> Form:
     is_fp32 = C.state_dtype.is_fp32()
     if C.BT > 16:
         return Form(rows, 4, parks_factors=True)
-    if C.BT > 8 or C.channel_decay or C.BR > 32 or not is_light(C):
-        is_heavy = not is_light(C) or C.BR > 32 or (C.channel_decay and C.BH > 16)
-        if is_fp32 or is_heavy:
-            return parked(ahead=processors)
+    is_heavy = not is_light(C) or C.BR > 32 or (C.channel_decay and C.BH > 16)
+    computes_long = C.BT > 8 or C.channel_decay
+    if is_heavy or (computes_long and is_fp32):
+        return parked(ahead=processors)
+    if computes_long:
         return parked(168, ahead=3 * processors // 2)
     if rows < 128:
         return Form(rows, 2, 168)

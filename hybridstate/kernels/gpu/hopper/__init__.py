@@ -17,7 +17,7 @@ from hybridstate.kernels.gpu.hopper.segments import link_segments
 from hybridstate.kernels.gpu.hopper.tiles import state_rows
 from hybridstate.kernels.gpu.hopper.workspace import Workspace
 from hybridstate.kernels.gpu.launch import Shape, launch, prepared, with_named_layouts
-from hybridstate.kernels.gpu.mixer import input_views
+from hybridstate.kernels.gpu.mixer import in_whole_lines, input_views
 from hybridstate.kernels.gpu.views import NOTHING, aligned, view
 from hybridstate.kernels.rows import LayerInputs, Rows
 from hybridstate.memory import WIDE_CHUNK, prompt_cut, prompt_segments, wide_chunks
@@ -31,8 +31,7 @@ def _as_run(plain: Any) -> Any:
 
 def _are_aligned(inputs: LayerInputs, out: torch.Tensor, C: Shape) -> bool:
     """The aligned form also takes the bytes from one token to the next as 32 bits."""
-    decays = [inputs[3].view(len(out), -1, C.K)] if C.channel_decay else []
-    tensors = (*inputs[:3], *decays, out)
+    tensors = in_whole_lines(inputs, out, C)
     return aligned(*tensors) and all(tensor.stride(0) < 2**31 for tensor in tensors)
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
-from hybridstate.kernels.gpu.arithmetic import Parts, split
+from hybridstate.kernels.gpu.arithmetic import LOG2_E, Parts, split
 from hybridstate.kernels.gpu.hopper.inverse import invert
 from hybridstate.kernels.gpu.hopper.pipeline import (
     in_rooms,
@@ -17,8 +17,6 @@ from hybridstate.kernels.gpu.hopper.pipeline import (
 )
 from hybridstate.kernels.gpu.hopper.workspace import MIX, Chunk, Workspace, store_triangle
 from hybridstate.kernels.gpu.layouts import columns_in, lines_in
-
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.constexpr_function
