@@ -17,6 +17,8 @@ ON, OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 #: With this variable, the engine's own pool holds integers in the place of its floats.
 STATE_DTYPE = "HYBRIDSTATE_STATE_DTYPE"
 INTEGERS = ("int16", "int8")
+#: With 1, prompts run in our kernels, and with 0 in the engine's. Without it, in the faster.
+PROMPTS = "HYBRIDSTATE_PROMPTS"
 
 # Other models share the engines' layers with these, but keep more state or bypass the layers.
 GATED_DELTA = (
@@ -75,11 +77,22 @@ def integer_states() -> str | None:
     return name if name in INTEGERS else None
 
 
+def prompts_choice() -> bool | None:
+    """Whether prompts must run in our kernels, or None if that is left to the plugin."""
+    is_chosen = os.environ.get(PROMPTS, "").strip().lower() not in ("", "auto")
+    choice = is_on(PROMPTS) if is_chosen else None
+    if not integer_states():
+        return choice
+    if choice is False:
+        raise Refusal(f"{PROMPTS}=0 {NEEDS_FLOATS}", "leave one of the two out")
+    return True
+
+
 def hook_into(engine: str, release: str) -> None:
     """If the switch is on, install the engine's hooks, or else stop its start."""
     if not is_on(SWITCH):
         return
-    integer_states()  # A bad value stops the start here, before anything is loaded.
+    prompts_choice()  # A bad value stops the start here, before anything is loaded.
     package = engine.lower()
     try:
         require_release(package, release)

@@ -1,4 +1,4 @@
-"""What the engines' plugins share in a rank: the form of its states, and its line in the log."""
+"""What the engines' plugins share in a rank: the form of its states, its prompts, and its log."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,8 @@ import torch
 
 from hybridstate.config import CacheConfig
 from hybridstate.integrations import plugins
-from hybridstate.memory import MemoryPlan, dtype_name
+from hybridstate.kernels import hardware
+from hybridstate.memory import MemoryPlan, dtype_name, has_wide_chunks
 from hybridstate.mixers import GatedDelta, KimiDelta, Mamba2, Mixer
 
 
@@ -25,6 +26,15 @@ def state_dtype(engines_own: torch.dtype) -> torch.dtype:
     """The dtype that the engine is to size and build its pool of states with."""
     name = plugins.integer_states()
     return getattr(torch, name) if name else engines_own
+
+
+def runs_prompts(config: CacheConfig, device: torch.device) -> bool:
+    """Whether prompts run in our kernels: by the user's choice, or where ours are the faster."""
+    if (choice := plugins.prompts_choice()) is not None:
+        return choice
+    # For Gated DeltaNet both engines take FlashInfer's kernel on Hopper, which is faster than ours.
+    beats_theirs = has_wide_chunks(config) and not isinstance(config.mixer, GatedDelta)
+    return beats_theirs and hardware.describe(device).is_hopper
 
 
 def active_line(config: CacheConfig, plan: MemoryPlan, prompts_run_in: str) -> str:

@@ -15,7 +15,7 @@ from sglang.srt.layers.attention.linear.kda_backend import KDAAttnBackend
 from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
 
 from hybridstate.integrations.plugins import refusal
-from hybridstate.integrations.sglang.manager import SGLangCacheManager
+from hybridstate.integrations.sglang.manager import SGLangCacheManager, is_prompt
 from hybridstate.integrations.sglang.qwen3_5 import spare_copies
 from hybridstate.managers import SlotStep
 from hybridstate.mixers import MixerWeights
@@ -28,10 +28,20 @@ class OnRing:
 
     forward_metadata: Any
     _step: SlotStep
+    _planned_batch: Any
 
     def __init__(self, model_runner: Any, cache: SGLangCacheManager) -> None:
         super().__init__(model_runner)  # type: ignore[call-arg]
         self.cache = cache
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        super().init_forward_metadata(forward_batch)  # type: ignore[misc]
+        self._planned_batch = forward_batch
+
+    def supports_prefill_graph_extend(self) -> bool:
+        """Our prompts run between the pieces of SGLang's graph."""
+        theirs = super().supports_prefill_graph_extend  # type: ignore[misc]
+        return not self.cache.runs_prompts and bool(theirs())
 
     def is_first(self, layer_id: int) -> bool:
         return layer_id == self.cache.config.layers[0]
@@ -48,6 +58,8 @@ class OnRing:
         # SGLang may prepare a batch's metadata twice, or once for several runs. The first layer
         # runs exactly once in each, and inside the graph.
         if self.is_first(layer_id):
+            if is_prompt(batch):  # The one that a graph hands its layers may lack the tracking.
+                batch = self._planned_batch
             self._step = self.cache.begin_batch(batch, self.forward_metadata, len(x))
         return self.cache.forward(self._step, layer_id, weights, x, a, b)
 

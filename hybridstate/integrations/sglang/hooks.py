@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from hybridstate.integrations.plugins import refusal
+from hybridstate.integrations.plugins import prompts_choice, refusal
 from hybridstate.integrations.ranks import state_dtype
 from hybridstate.integrations.sglang.manager import SGLangCacheManager, cache_config
-from hybridstate.integrations.sglang.support import require_support, runs_prompts
+from hybridstate.integrations.sglang.support import require_support
 
 Tensor = torch.Tensor
 Hook = TypeVar("Hook", bound=Callable[..., Any])
@@ -65,7 +65,7 @@ def refuse_before_loading(original: Callable[..., Any], self: Any) -> Any:
 )
 def skip_unused_prompt_kernels(original: Callable[..., None], self: Any) -> None:
     """Nemotron-H would run SGLang's prompt kernels here, on states of the pool's dtype."""
-    if self.is_draft_worker or not runs_prompts():
+    if self.is_draft_worker or not prompts_choice():
         original(self)
 
 

@@ -1,6 +1,7 @@
 """SGLang's geometry as a config, and the manager that adopts its pools."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ from sglang.srt.runtime_context import get_exec, get_schedule, max_speculative_n
 
 from hybridstate.config import MAX_WIDTH, CacheConfig
 from hybridstate.errors import ConfigError
+from hybridstate.integrations import ranks
 from hybridstate.integrations.plugins import architecture, refusal
-from hybridstate.integrations.ranks import active_line, mixer_of
 from hybridstate.integrations.sglang import support
 from hybridstate.managers import SlotCacheManager, SlotStep
 from hybridstate.mixers import KimiDelta
@@ -34,23 +35,29 @@ def cache_config(configurator: Any, max_running: int) -> CacheConfig:
             "lower --speculative-num-draft-tokens",
         )
     rings = max_running + 1  # a ring for each row of SGLang's request table, whose first is padding
-    prompt_tokens = _most_prompt_tokens(configurator) if support.runs_prompts() else 0
     rounds_at_random = get_exec().mamba.enable_mamba_cache_stochastic_rounding
     model, shape = architecture(configurator.model_config), params.shape
     try:
-        return CacheConfig(
-            mixer_of(model, shape.conv[0][0], shape.conv_kernel, shape.temporal),
+        config = CacheConfig(
+            ranks.mixer_of(model, shape.conv[0][0], shape.conv_kernel, shape.temporal),
             params.layers,
             max_requests=rings,
             max_width=width,
             dtype=dtype,
             state_dtype=params.dtype.temporal,
-            max_step_tokens=rings * width + prompt_tokens,
+            max_step_tokens=rings * width,
             max_open_steps=1,
             stochastic_rounding=rounds_at_random,
         )
+        if not runs_prompts(config):
+            return config
+        return replace(config, max_step_tokens=rings * width + _most_prompt_tokens(configurator))
     except ConfigError as error:
         raise refusal(str(error), "serve another model") from error
+
+
+def runs_prompts(config: CacheConfig) -> bool:
+    return ranks.runs_prompts(config, torch.device("cuda")) and not support.captures_whole_prompts()
 
 
 def _most_prompt_tokens(configurator: Any) -> int:
@@ -68,14 +75,13 @@ class SGLangCacheManager(SlotCacheManager):
         super().__init__(config, ssm.device, backend="triton", first_slot=1)
         self.bind(conv.mT if isinstance(config.mixer, KimiDelta) else conv, ssm)
         self.warmup(layers=False)  # capturing SGLang's graphs compiles the layers' kernels
-        self.runs_prompts = support.runs_prompts()
+        self.runs_prompts = runs_prompts(config)
         prompts_run_in = "hybridstate" if self.runs_prompts else "SGLang"
-        logger.info(active_line(config, self.plan(config), prompts_run_in))
+        logger.info(ranks.active_line(config, self.plan(config), prompts_run_in))
 
     def serves(self, batch: Any) -> bool:
         """Whether a `ForwardBatch` runs through our kernels, and not through SGLang's own."""
-        mode = batch.forward_mode
-        return self.runs_prompts or mode.is_decode() or mode.is_target_verify()
+        return self.runs_prompts or not is_prompt(batch)
 
     def begin_batch(self, batch: Any, metadata: Any, num_tokens: int) -> SlotStep:
         """`begin_step` for a `ForwardBatch`, and the `ForwardMetadata` that SGLang made of it."""
@@ -106,6 +112,10 @@ class SGLangCacheManager(SlotCacheManager):
             checkpoint_slots=None if positions is None else metadata.mamba_track_indices,
             checkpoint_positions=positions,
         )
+
+
+def is_prompt(batch: Any) -> bool:
+    return not (batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify())
 
 
 def _tracked_positions(batch: Any) -> Tensor | None:

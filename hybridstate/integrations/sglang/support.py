@@ -6,15 +6,12 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_parallel, get_spec
 
 from hybridstate.integrations import plugins
-from hybridstate.integrations.plugins import is_on, refusal
-
-#: With this switch on, prompts run through our kernels too.
-PROMPTS = "HYBRIDSTATE_PROMPTS"
+from hybridstate.integrations.plugins import refusal
 
 
-def runs_prompts() -> bool:
-    """SGLang's prompt kernels would take integers for floats, so those states never reach them."""
-    return is_on(PROMPTS) or plugins.integer_states() is not None
+def captures_whole_prompts() -> bool:
+    """SGLang's default graphs for prompts can leave the recurrent layers out, and these cannot."""
+    return bool(get_exec().graph.cuda_graph_config.prefill.backend == "full")
 
 
 def require_support(model_config: Any) -> None:
@@ -22,11 +19,11 @@ def require_support(model_config: Any) -> None:
     plugins.require_no_conflict(_conflicts())
     if plugins.integer_states():
         plugins.require_no_conflict(_conflicts_with_integers())
-    if runs_prompts() and get_exec().graph.cuda_graph_config.prefill.backend != "disabled":
-        variable = PROMPTS if is_on(PROMPTS) else plugins.STATE_DTYPE
+    if plugins.prompts_choice() and captures_whole_prompts():
+        variable = plugins.STATE_DTYPE if plugins.integer_states() else plugins.PROMPTS
         raise refusal(
             f"with {variable}, prompts run in hybridstate and cannot be captured in a graph",
-            "add --disable-prefill-cuda-graph",
+            "leave --cuda-graph-backend-prefill out",
         )
 
 

@@ -2,7 +2,7 @@
 
 Each overrides only what lies behind vLLM's opaque op or break point, so neither `torch.compile` nor
 a piecewise graph sees a change. A batch's short rows come first, and run here. The prompts after
-them go to vLLM's own code, as if they were the whole batch, unless the states are integers.
+them go to vLLM's own code, as if they were the whole batch, unless the manager runs those too.
 """
 
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,8 @@ from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedD
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
-from hybridstate.integrations.vllm.manager import VLLMCacheManager, runs_prompts
+from hybridstate.integrations.plugins import integer_states
+from hybridstate.integrations.vllm.manager import VLLMCacheManager
 from hybridstate.managers import SlotStep
 from hybridstate.mixers import MixerWeights
 
@@ -46,6 +47,8 @@ class OnRing:
     """What the three layers share. It comes before vLLM's class among their bases."""
 
     prefix: str
+    #: Whether vLLM's own code runs the prompts. The model's state says so, once there is a manager.
+    keeps_prompts: bool
 
     def get_kv_cache_config(self, vllm_config: Any) -> Any:
         """vLLM would reserve a block for each draft token, and the ring needs none."""
@@ -54,16 +57,20 @@ class OnRing:
         return replace(config, manager_config=manager)
 
     def get_cache_checkpoint_alignment(self) -> int | None:
-        """Without one, vLLM's scheduler cuts a prompt wherever it wants the state kept."""
+        """Our kernels keep a state after any token. Rounding up would pad the integers' pages."""
         alignment = super().get_cache_checkpoint_alignment()  # type: ignore[misc]
-        return None if runs_prompts() else alignment
+        return 1 if integer_states() else alignment
 
-    def split_batch(self) -> tuple[OurRows | None, slice | None]:
+    def split_batch(self, out: Tensor) -> tuple[OurRows | None, slice | None]:
         """The manager's rows, and the tokens for vLLM's code. That also serves a profiling run."""
         metadata = get_forward_context().attn_metadata or {}
-        if (rows := metadata.get(METADATA_KEY)) is None:
-            return None, None if runs_prompts() else slice(None)
-        return rows, slice(rows.step.num_tokens, None) if self.prefix in metadata else None
+        rows = metadata.get(METADATA_KEY)
+        rest = slice(rows.step.num_tokens if rows else 0, None)
+        if self.keeps_prompts and (rows is None or self.prefix in metadata):
+            return rows, rest
+        if rest.start < len(out):  # No kernel takes a dummy's prompts, and later layers read them.
+            out[rest].zero_()
+        return rows, None
 
 
 @PluggableLayer.register_oot(name="QwenGatedDeltaNetAttention")
@@ -73,7 +80,7 @@ class GatedDeltaLayer(OnRing, QwenGatedDeltaNetAttention):
         self.enable_fused_gdn_spec_decode = False  # that path goes around `_forward_core`
 
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
-        rows, rest = self.split_batch()
+        rows, rest = self.split_batch(core_attn_out)
         if rows:
             convolution = self.conv1d
             weights = MixerWeights(
@@ -90,7 +97,7 @@ class KimiDeltaLayer(OnRing, KimiGatedDeltaNetAttention):
     def _forward(
         self, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor
     ) -> None:
-        rows, rest = self.split_batch()
+        rows, rest = self.split_batch(core_attn_out[0])
         if rows:
             weights = MixerWeights(self.conv1d.weight[:, 0], self.A_log, self.dt_bias)
             rows.run(self, weights, mixed_qkv, g1[0], beta[0], core_attn_out[0])
@@ -104,7 +111,7 @@ class KimiDeltaLayer(OnRing, KimiGatedDeltaNetAttention):
 @PluggableLayer.register_oot(name="MambaMixer2")
 class Mamba2Layer(OnRing, MambaMixer2):
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
-        rows, rest = self.split_batch()
+        rows, rest = self.split_batch(output)
         if rows:
             number = rows.cache.numbers[self.prefix]
             if number == 0:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,20 +9,14 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from hybridstate.config import CacheConfig
 from hybridstate.errors import ConfigError, StepError
-from hybridstate.integrations.plugins import architecture, integer_states, refusal
-from hybridstate.integrations.ranks import mixer_of
+from hybridstate.integrations.plugins import architecture, refusal
+from hybridstate.integrations.ranks import mixer_of, runs_prompts
 from hybridstate.kernels.slots import MAX_GROUPS
 from hybridstate.managers import SlotCacheManager
 from hybridstate.mixers import GatedDelta
 
 
-@cache
-def runs_prompts() -> bool:
-    """vLLM's prompt kernels would take integers for floats, so those states never reach them."""
-    return integer_states() is not None
-
-
-def cache_config(vllm_config: Any, layers: Sequence[Any]) -> CacheConfig:
+def cache_config(vllm_config: Any, layers: Sequence[Any], device: torch.device) -> CacheConfig:
     """The config for this rank's recurrent layers, which it numbers from 0."""
     first, dtype = layers[0], vllm_config.model_config.dtype
     (window, state), (window_dtype, state_dtype) = first.get_state_shape(), first.get_state_dtype()
@@ -38,22 +31,25 @@ def cache_config(vllm_config: Any, layers: Sequence[Any]) -> CacheConfig:
         raise refusal("this model's KDA has a bounded gate", "serve Kimi Linear")
     conv_dim, taps = window if is_conv_state_dim_first() else reversed(window)
     rings, width = vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens + 1
-    prompt_tokens = vllm_config.scheduler_config.max_num_batched_tokens if runs_prompts() else 0
     try:
         mixer = mixer_of(architecture(vllm_config.model_config), conv_dim, taps + 1, state)
         if isinstance(mixer, GatedDelta):
             mixer = replace(mixer, double_beta=first.beta_scale == 2)
-        return CacheConfig(
+        config = CacheConfig(
             mixer,
             range(len(layers)),
             max_requests=rings,
             max_width=width,
             dtype=dtype,
             state_dtype=state_dtype,
-            max_step_tokens=max(rings * width, prompt_tokens),
+            max_step_tokens=rings * width,
             max_open_steps=1,
             stochastic_rounding=vllm_config.mamba_config.enable_stochastic_rounding,
         )
+        if not runs_prompts(config, device):
+            return config
+        tokens = max(rings * width, vllm_config.scheduler_config.max_num_batched_tokens)
+        return replace(config, max_step_tokens=tokens)
     except ConfigError as error:
         raise refusal(str(error), "serve another model") from error
 
@@ -65,7 +61,7 @@ class VLLMCacheManager(SlotCacheManager):
         # vLLM groups the layers only after it has measured the memory that is left.
         self.max_groups = min(len(layers), MAX_GROUPS)
         super().__init__(config, device, backend="triton", first_slot=1, max_groups=self.max_groups)
-        self.layers = layers
+        self.layers, self.runs_prompts = layers, runs_prompts(config, self.device)
         self.numbers = {layer.prefix: number for number, layer in enumerate(layers)}
         self._fault = ""
 

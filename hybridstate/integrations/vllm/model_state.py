@@ -8,7 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from vllm.config import get_layers_from_vllm_config
 from vllm.logger import init_logger
-from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase, get_kv_cache_checkpoint_alignment
+from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.kv_cache_utils import is_mamba_group
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata
@@ -18,7 +19,7 @@ from hybridstate.integrations.plugins import refusal
 from hybridstate.integrations.ranks import active_line
 from hybridstate.integrations.vllm import blocks
 from hybridstate.integrations.vllm.layers import METADATA_KEY, OnRing, OurRows
-from hybridstate.integrations.vllm.manager import VLLMCacheManager, cache_config, runs_prompts
+from hybridstate.integrations.vllm.manager import VLLMCacheManager, cache_config
 from hybridstate.managers import SlotStep
 
 Tensor = torch.Tensor
@@ -38,7 +39,7 @@ class Begun(NamedTuple):
 class RingModelState(MambaHybridModelState):
     """Rows that are at most a draft wide run in the manager, and longer ones in vLLM's kernels.
 
-    With integer states, all rows run in the manager. Only a request that is decoding has tokens in
+    If the manager runs prompts, it takes all rows. Only a request that is decoding has tokens in
     its ring between steps. vLLM's kernels and its prefix cache never see the block of such a one.
     """
 
@@ -57,17 +58,20 @@ class RingModelState(MambaHybridModelState):
                     "serve another model or drafter",
                 )
         # vLLM has yet to measure its free memory, so it counts the rings.
-        self.cache = VLLMCacheManager(cache_config(vllm_config, layers), layers, device)
+        config = cache_config(vllm_config, layers, device)
+        self.cache = VLLMCacheManager(config, layers, device)
+        for layer in layers:
+            layer.keeps_prompts = not self.cache.runs_prompts
         self._group_ids: list[int] = []
         self._served: Any = None
         self._begun: Begun | None = None
         self.is_warming_up = False
         self.instances.add(self)
-        config = self.cache.config
         # This line is the proof that the plugin runs, so a log of warnings alone has it too.
         level = logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING
         plan = self.cache.plan(config, self.cache.max_groups)
-        logger.log(level, active_line(config, plan, "hybridstate" if runs_prompts() else "vLLM"))
+        prompts_run_in = "hybridstate" if self.cache.runs_prompts else "vLLM"
+        logger.log(level, active_line(config, plan, prompts_run_in))
 
     def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
         super().initialize_kv_cache(kv_cache_config, block_tables)
@@ -75,6 +79,7 @@ class RingModelState(MambaHybridModelState):
         self._group_ids = [number for number, group in enumerate(groups) if is_mamba_group(group)]
         groups = [groups[number] for number in self._group_ids]
         self._block_size, width = groups[0].block_size, self.cache.config.max_width
+        self._checkpoint_alignment = get_kv_cache_checkpoint_alignment(self.vllm_config)
         # A row that is longer than this unit may owe the prefix cache a state from its middle.
         unit = self.cache_config.hash_block_size or self._block_size
         if self.prefix_caching and unit < width:
@@ -131,11 +136,12 @@ class RingModelState(MambaHybridModelState):
         places = self._find_places(batch, rings, [block_tables[n] for n in ids], is_served)
         # vLLM sorts the short rows to the front.
         ours = int((batch.num_scheduled_tokens <= self.cache.config.max_width).sum())
-        if runs_prompts() and is_served:  # A dummy's prompts touch nothing, and may be run twice.
+        # A dummy's prompts touch nothing, and may be run twice.
+        if self.cache.runs_prompts and is_served:
             ours = batch.num_reqs
         if ours:
             metadata[METADATA_KEY] = OurRows(self.cache, self._begin(batch, ours, rings, places))
-        if ours < batch.num_reqs and not runs_prompts():
+        if ours < batch.num_reqs and not self.cache.runs_prompts:
             for number, own in zip(ids, places.blocks, strict=True):
                 for group in recurrent[number]:
                     group.get_metadata_builder().mamba_aligned_state_indices = own[ours:, None]
@@ -189,14 +195,17 @@ class RingModelState(MambaHybridModelState):
         offsets = batch.query_start_loc[: rows + 1]
         widths, widest = offsets.diff(), int(batch.num_scheduled_tokens[:ours].max())
         lengths = batch.seq_lens[:rows] - widths
-        # Only a draft can reach across the end of a column.
-        speculates, checkpoints = config.max_width > 1, {}
-        if speculates and places.blocks_before is not None and places.lengths_before is not None:
-            checkpoints = {
-                "checkpoint_slots": places.blocks_before[:, :rows],
-                "checkpoint_positions": places.lengths_before[:rows],
-            }
-        has_long_rows = widest > config.max_width
+        speculates, has_long_rows = config.max_width > 1, widest > config.max_width
+        checkpoints = {}
+        # A row of one token cannot reach across the end of a column.
+        if self.prefix_caching and (speculates or has_long_rows):
+            assert places.blocks_before is not None and places.lengths_before is not None
+            positions = places.lengths_before[:rows]
+            if has_long_rows:
+                in_prompts = lengths + self._checkpoints_in_prompts(batch, rows)
+                positions = torch.where(widths > config.max_width, in_prompts, positions)
+            slots = places.blocks_before[:, :rows]
+            checkpoints = {"checkpoint_slots": slots, "checkpoint_positions": positions}
         step = self.cache.begin_step(
             places.blocks[:, :rows],
             rings[:rows],
@@ -211,6 +220,22 @@ class RingModelState(MambaHybridModelState):
         whole = async_tensor_h2d(is_whole, self.device) if is_whole.any() else None
         self._begun = Begun(step, places.blocks[:, :ours], lengths[:ours], whole)
         return step
+
+    def _checkpoints_in_prompts(self, batch: Any, rows: int) -> Tensor:
+        """After how many of its tokens the scheduler expects each prompt to keep a state, or 0."""
+        offsets, cache = [0] * batch.num_reqs, self.cache_config
+        if cache.cache_hit_alignment_tokens:  # The cache that vLLM profiles with has none.
+            offsets, _ = compute_mamba_prefill_checkpoints(
+                seq_lens=batch.seq_lens_cpu_upper_bound[: batch.num_reqs].tolist(),
+                query_lens=batch.num_scheduled_tokens.tolist(),
+                hash_block_size=cache.hash_block_size,
+                mamba_block_size=self._block_size,
+                checkpoint_alignment=self._checkpoint_alignment,
+                cache_hit_alignment_tokens=cache.cache_hit_alignment_tokens,
+                num_hash_lookahead_tokens=self.vllm_config.num_hash_lookahead_tokens,
+            )
+        padded = offsets + [0] * (rows - len(offsets))
+        return async_tensor_h2d(padded, self.device, torch.int32)
 
 
 def _prompts_metadata(

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from hybridstate.integrations.plugins import prompts_choice
 from hybridstate.integrations.ranks import state_dtype
-from hybridstate.integrations.vllm.manager import runs_prompts
 from hybridstate.integrations.vllm.model_state import RingModelState
 from hybridstate.integrations.vllm.wrapping import around
 
@@ -68,7 +68,7 @@ def skip_their_decoding(original: Callable[..., None], *args: Any) -> None:
 
 @around("vllm.model_executor.warmup.qwen_triton_warmup._warm_state_gather_scatter_kernels")
 def skip_their_prompts(original: Callable[..., None], *args: Any) -> None:
-    if not runs_prompts():
+    if not prompts_choice():
         original(*args)
 
 

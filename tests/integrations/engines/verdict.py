@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from hybridstate.integrations.plugins import STATE_DTYPE
+from hybridstate.integrations.plugins import PROMPTS, STATE_DTYPE
 from tests.integrations.engines import checkpoints
 from tests.integrations.engines.fleet import EXIT
 
@@ -74,6 +74,8 @@ class Run:
         assert (ACTIVE in self.log) == self.case.plugin
         if self.case.plugin and (integers := self.case.environment.get(STATE_DTYPE)):
             assert f"states of {integers}," in self.log
+        if self.case.plugin and self.case.environment.keys() & {PROMPTS, STATE_DTYPE}:
+            assert "prompts run in hybridstate" in self.log
 
     def assert_stopped_by(self, pattern):
         assert not self.result.get("complete"), f"{self.name} went on to the end"

@@ -56,6 +56,7 @@ DFLASH = {"speculative_algorithm": "DFLASH", "speculative_num_draft_tokens": 4}
 NO_BUFFER = {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
 PROMPT_GRAPHS = {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [TRACK, CHUNK]}
 INT16, INT8 = ({"HYBRIDSTATE_STATE_DTYPE": name} for name in ("int16", "int8"))
+OUR_PROMPTS = {"HYBRIDSTATE_PROMPTS": "1"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ SERVING = {
     "tree": Case("qwen3_5", TREE),
     "ngram": Case("qwen3_5", NGRAM),
     "dflash": Case("qwen3_5", DFLASH, draft="dflash"),
-    "our_prompts": Case("qwen3_5", CHAIN, {"HYBRIDSTATE_PROMPTS": "1"}),
+    "our_prompts": Case("qwen3_5", CHAIN, OUR_PROMPTS),
     "prompt_graphs": Case("qwen3_5", CHAIN | PROMPT_GRAPHS),
     "no_buffer": Case("qwen3_5", NO_BUFFER),
     "lazy_buffer": Case("qwen3_5", CHAIN | {"mamba_radix_cache_strategy": "extra_buffer_lazy"}),
@@ -106,8 +107,13 @@ SERVING = {
     "granite": Case("granite"),
     "falcon_h1": Case("falcon_h1", NGRAM),
     "kimi_linear": Case("kimi_linear", NGRAM),
+    "our_prompts_nemotron_h": Case("nemotron_h", NGRAM | PROMPT_GRAPHS, OUR_PROMPTS),
+    # On Hopper, these two run their prompts in our kernels unasked.
+    "bfloat16_granite": Case("granite", dtype="bfloat16"),
+    "bfloat16_kimi_linear": Case("kimi_linear", NGRAM | PROMPT_GRAPHS, dtype="bfloat16"),
     "int16": Case("qwen3_5", CHAIN, INT16),
     "int16_plain": Case("qwen3_5", environment=INT16),
+    "int16_prompt_graphs": Case("qwen3_5", CHAIN | PROMPT_GRAPHS, INT16),
     "int16_mixed": Case("qwen3_5", CHAIN | {"enable_mixed_chunk": True}, INT16),
     "int16_nemotron_h": Case("nemotron_h", NGRAM, INT16),
     "int16_kimi_linear": Case("kimi_linear", NGRAM, INT16),

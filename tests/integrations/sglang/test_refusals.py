@@ -19,7 +19,7 @@ def settings():
         linear_attn_backend="triton",
         **phases,
         enable_mamba_cache_stochastic_rounding=False,
-        backend="disabled",
+        backend="breakable",
     )
 
 
@@ -39,7 +39,7 @@ def support(settings, monkeypatch):
 @pytest.mark.parametrize(
     ("field", "value", "cause"),
     [
-        ("backend", "breakable", "add --disable-prefill-cuda-graph"),
+        ("backend", "full", "leave --cuda-graph-backend-prefill out"),
         ("linear_attn_prefill_backend", "flashinfer", "prefill-backend flashinfer needs states of"),
         ("enable_mamba_cache_stochastic_rounding", True, "stochastic-rounding needs states of"),
     ],
@@ -50,11 +50,3 @@ def test_flags_that_need_floats(support, settings, monkeypatch, field, value, ca
     monkeypatch.setenv("HYBRIDSTATE_STATE_DTYPE", "int16")
     with pytest.raises(ConfigError, match=f"(?=.*HYBRIDSTATE_STATE_DTYPE).*{cause}"):
         support.require_support(MODEL)
-
-
-def test_integers_never_reach_sglangs_prompt_kernels(support, monkeypatch):
-    monkeypatch.setenv("HYBRIDSTATE_PROMPTS", "0")
-    assert not support.runs_prompts()
-    monkeypatch.setenv("HYBRIDSTATE_STATE_DTYPE", "int8")
-    support.require_support(MODEL)
-    assert support.runs_prompts()

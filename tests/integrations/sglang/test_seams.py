@@ -39,7 +39,8 @@ MEMBERS = {
     f"{ATTENTION}.mamba.mamba.MambaMixer2": """A D dt_bias conv1d in_proj out_proj norm head_dim
         activation""",
     QWEN_LAYER: "_forward_input_proj attn norm out_proj",
-    f"{HYBRID}.MambaAttnBackendBase": "forward_metadata",
+    f"{HYBRID}.MambaAttnBackendBase": """forward_metadata init_forward_metadata
+        supports_prefill_graph_extend""",
     f"{HYBRID}.HybridLinearAttnBackend": "linear_attn_backend full_attn_backend full_attn_layers",
     "sglang.srt.layers.radix_linear_attention.RadixLinearAttention": """layer_id conv_weights bias
         A_log dt_bias num_v_heads v_dim lower_bound""",

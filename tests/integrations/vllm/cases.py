@@ -54,6 +54,7 @@ LONG = {
 #: This is plain torch, so it runs on a GPU too, and needs no flash attention.
 PLAIN_MLA = {"attention_backend": "TRITON_MLA", "attention_config": {"mla_prefill_backend": "CPU"}}
 INT16, INT8 = ({"HYBRIDSTATE_STATE_DTYPE": name} for name in ("int16", "int8"))
+OUR_PROMPTS = {"HYBRIDSTATE_PROMPTS": "1"}
 #: Smaller states would have shorter blocks than the traffic needs.
 SAME_BLOCKS = {"block_size": 64}
 
@@ -106,6 +107,11 @@ SERVING = {
     "granite": Case("granite", LONG),
     "falcon_h1": Case("falcon_h1", NGRAM | LONG),
     "kimi_linear": Case("kimi_linear", NGRAM | LONG | PLAIN_MLA),
+    # A prompt's state is kept after any 16 tokens, and not only at the end of a block.
+    "our_prompts": Case(QWEN, MTP | {"prefix_match_unit": 16}, OUR_PROMPTS),
+    # On Hopper, these two run their prompts in our kernels unasked.
+    "bfloat16_granite": Case("granite", LONG, dtype="bfloat16"),
+    "bfloat16_kimi_linear": Case("kimi_linear", NGRAM | LONG | PLAIN_MLA, dtype="bfloat16"),
     "int16": Case(QWEN, MTP | SAME_BLOCKS, INT16),
     "int16_plain": Case(QWEN, SAME_BLOCKS, INT16),
     "int16_piecewise": Case(QWEN, MTP | PIECEWISE | SAME_BLOCKS, INT16),

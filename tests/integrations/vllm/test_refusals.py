@@ -12,6 +12,7 @@ from hybridstate import ConfigError, GatedDelta, KimiDelta, Mamba2, SlotCacheMan
 from hybridstate.integrations import ranks
 
 PACKAGE = "hybridstate.integrations.vllm"
+CPU = torch.device("cpu")
 
 
 @pytest.fixture
@@ -89,7 +90,7 @@ def test_flags(load, part, field, value, cause):
     ],
 )
 def test_the_config_has_the_ranks_geometry(load, architecture, given, mixer):
-    config = load("manager").cache_config(vllm_config(architecture), [given] * 2)
+    config = load("manager").cache_config(vllm_config(architecture), [given] * 2, CPU)
     assert (config.mixer, config.max_requests, config.max_width) == (mixer, 3, 4)
 
 
@@ -103,13 +104,13 @@ def test_the_config_has_the_ranks_geometry(load, architecture, given, mixer):
 )
 def test_layers(load, given, cause):
     with pytest.raises(ConfigError, match=cause):
-        load("manager").cache_config(vllm_config(), [given])
+        load("manager").cache_config(vllm_config(), [given], CPU)
 
 
 def test_integer_states_make_room_for_prompts_and_are_named_in_the_log(load, monkeypatch):
     monkeypatch.setenv("HYBRIDSTATE_STATE_DTYPE", "int16")
     given = layer(state_dtype=ranks.state_dtype(torch.float32))
-    config = load("manager").cache_config(vllm_config(), [given])
+    config = load("manager").cache_config(vllm_config(), [given], CPU)
     assert (config.state_dtype, config.max_step_tokens) == (torch.int16, 100)
     assert "states of int16," in ranks.active_line(config, SlotCacheManager.plan(config), "")
 
@@ -132,7 +133,7 @@ def test_a_fault_holds_tokens_back_even_after_the_next_step_has_reported_it(load
     monkeypatch.setattr(SlotCacheManager, "__init__", on_twins)
     pools = torch.zeros(2, 3, 96, dtype=torch.bfloat16), torch.zeros(2, 2, 16, 32)
     layers = [layer(kv_cache=pools)]
-    cache = manager.VLLMCacheManager(manager.cache_config(vllm_config(), layers), layers, "cpu")
+    cache = manager.VLLMCacheManager(manager.cache_config(vllm_config(), layers, CPU), layers, CPU)
     cache.bind_pages({"layer": 0})
     cache.require_no_fault()
     beyond_the_pools = torch.tensor([2]), torch.tensor([0]), torch.tensor([0]), 1

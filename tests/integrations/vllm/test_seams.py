@@ -22,7 +22,7 @@ OVERRIDES = {
     "GatedDeltaLayer": (QWEN, "__init__"),
     "KimiDeltaLayer": (KIMI, ""),
     "Mamba2Layer": (MAMBA2, ""),
-    "RingModelState": (STATE, "release_pools _find_places _begin"),
+    "RingModelState": (STATE, "release_pools _find_places _begin _checkpoints_in_prompts"),
 }
 #: What the plugin reads or sets on vLLM's objects.
 MEMBERS = {
@@ -49,8 +49,9 @@ MEMBERS = {
     "vllm.v1.kv_cache_interface.ManagerConfig": "replace_params",
     "vllm.v1.core.single_type_kv_cache_manager.MambaManager.Params": "num_speculative_blocks",
     "vllm.forward_context.ForwardContext": "attn_metadata",
-    "vllm.config.vllm.VllmConfig": "num_speculative_tokens kv_transfer_config mamba_config",
-    "vllm.config.cache.CacheConfig": "use_replayssm hash_block_size",
+    "vllm.config.vllm.VllmConfig": """num_speculative_tokens kv_transfer_config mamba_config
+        num_hash_lookahead_tokens""",
+    "vllm.config.cache.CacheConfig": "use_replayssm hash_block_size cache_hit_alignment_tokens",
     "vllm.config.kernel.KernelConfig": "monokernel",
     "vllm.config.mamba.MambaConfig": "enable_stochastic_rounding",
     "vllm.config.model.ModelConfig": "enable_sleep_mode runner_type dtype",
@@ -132,10 +133,18 @@ def test_layers_are_registered_under_the_names_of_their_bases():
         assert node.decorator_list[0].keywords[0].value.value == node.bases[1].id
 
 
-def test_the_prompts_metadata_has_every_argument_that_it_needs(vllm):
-    (call,) = (c for c in PLUGIN.nodes(ast.Call) if ast.unparse(c.func) == "build_attn_metadata")
-    names, defaults, _ = signature(vllm.find(f"{WORKER}.attn_utils.build_attn_metadata"))
-    assert set(names[:-defaults]) <= {keyword.arg for keyword in call.keywords} <= set(names)
+@pytest.mark.parametrize(
+    ("module", "function"),
+    [
+        (f"{WORKER}.attn_utils", "build_attn_metadata"),
+        (f"{MAMBA}.checkpoint", "compute_mamba_prefill_checkpoints"),
+    ],
+)
+def test_calls_for_prompts_have_every_argument_that_they_need(vllm, module, function):
+    (call,) = (c for c in PLUGIN.nodes(ast.Call) if ast.unparse(c.func) == function)
+    names, defaults, _ = signature(vllm.find(f"{module}.{function}"))
+    needed = names[: len(names) - defaults]
+    assert set(needed) <= {keyword.arg for keyword in call.keywords} <= set(names)
 
 
 def test_short_rows_are_sorted_to_the_front(vllm):
