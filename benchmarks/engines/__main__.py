@@ -4,7 +4,7 @@
     python -m benchmarks.engines inside sglang python -m benchmarks.engines time sglang --out x.json
 
 Where the engine and hybridstate are both installed, `time` needs neither `pack` nor `inside`.
-The same commands take vllm in the place of sglang.
+The same commands take vllm in the place of sglang, and first-token in the place of time.
 """
 
 import argparse
@@ -33,19 +33,25 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     packing = actions.add_parser("pack", help="fetch an engine's wheels into one archive")
     running = actions.add_parser("inside", help="run a command with the packed engine importable")
     timing = actions.add_parser("time", help="measure tokens per second")
-    for action in (packing, running, timing):
+    waiting = actions.add_parser("first-token", help="measure the wait for a long prompt's answer")
+    for action in (packing, running, timing, waiting):
         action.add_argument("engine", choices=ENGINES)
     running.add_argument("command", nargs=argparse.REMAINDER)
+    for add in (timing.add_argument, waiting.add_argument):
+        add("--out", type=Path, required=True, help="the JSON file, rewritten after each cell")
+        add("--logs", type=Path, help="a folder for the engines' logs (default: beside that file)")
+        add("--gibibytes", type=float, help="of GPU memory for engines side by side (default: all)")
+    add, sides = waiting.add_argument, workload.FIRST_TOKEN_SIDES
+    add("--sides", nargs="+", choices=sides, default=sides)
+    add("--models", nargs="+", choices=workload.MODELS, default=["9B", "granite"])
+    waiting.set_defaults(rounds=7, new_tokens=1, untuned=False, compiled=True, tiny=False)
     add = timing.add_argument
-    add("--out", type=Path, required=True, help="the JSON file, rewritten after each cell")
-    add("--logs", type=Path, help="a folder for the engines' logs (default: beside the JSON file)")
     add("--sides", nargs="+", choices=workload.SIDES, default=["plugin", "int16", "stock", "ring"])
     add("--widths", nargs="+", type=int, choices=workload.ACCEPTED, default=[4, 8, 1])
     add("--prefix-cache", nargs="+", choices=("off", "on"), default=["off", "on"])
     add("--batches", nargs="+", type=int, default=[128, 32, 1])
     add("--rounds", type=int, default=1, help="timed rounds in a cell, of which the best counts")
     add("--new-tokens", type=int, default=workload.NEW_TOKENS)
-    add("--gibibytes", type=float, help="of GPU memory for engines side by side (default: all)")
     add("--whole-gpu", action="store_true", help="vLLM sizes its cache, which limits the batches")
     add("--untuned", action="store_true", help="start sooner: vLLM's prompt kernels are not tuned")
     add("--compiled", action="store_true", help="the caches are full: skip compiling side by side")
@@ -64,19 +70,29 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     return options
 
 
-def measure(options: argparse.Namespace) -> int:
+def chosen_setups(options: argparse.Namespace) -> list[workload.Setup]:
+    if options.action == "first-token":
+        return [
+            workload.Setup(side, 1, True, (1,), model, prompt_tokens=workload.LONG_PROMPT_TOKENS)
+            for model in options.models
+            for side in options.sides
+        ]
     model = "tiny" if options.tiny else "9B"
     caches = [choice == "on" for choice in options.prefix_cache]
     shapes = options.sides, options.widths, caches, options.batches
     ring_widths = adapter(options.engine).RING_WIDTHS
-    setups = workload.grid(*shapes, model, ring_widths, options.whole_gpu, options.untuned)
+    return workload.grid(*shapes, model, ring_widths, options.whole_gpu, options.untuned)
+
+
+def measure(options: argparse.Namespace) -> int:
+    setups = chosen_setups(options)
     logs = options.logs or options.out.with_name(f"{options.out.stem}-logs")
     for folder in (logs, options.out.parent):
         folder.mkdir(parents=True, exist_ok=True)
     cells, start = [], time.monotonic()
     results = report.describe_machine(options.engine) | {
-        "model": f"{model}, dummy weights",
-        "prompt_tokens": workload.PROMPT_TOKENS,
+        "weights": "dummy",
+        "prompt_tokens": max((setup.prompt_tokens for setup in setups), default=0),
         "new_tokens": options.new_tokens,
         "untuned": options.untuned,
         "complete": False,
@@ -103,7 +119,7 @@ def measure(options: argparse.Namespace) -> int:
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
-    if options.action == "time":
+    if options.action in ("time", "first-token"):
         return measure(options)
     if options.action == "inside":
         variables = inside.environment(options.engine, options.folder)

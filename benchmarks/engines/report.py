@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.engines import adapter
-from benchmarks.engines.workload import SIDES
+from benchmarks.engines.workload import FIRST_TOKEN_SIDES, SIDES
 
 RATIOS = (("plugin", "stock"), ("plugin", "ring"), ("int16", "stock"))
 
@@ -37,6 +37,8 @@ def write(path: Path, report: dict[str, Any]) -> None:
 
 def table(cells: list[dict[str, Any]]) -> str:
     """Tokens per second of each side, then the ratios. int16 has columns only if it was timed."""
+    if any(cell.get("new_tokens") == 1 for cell in cells):
+        return first_token_table(cells)
     if any("room" in cell for cell in cells):
         return room_table(cells)
     rows: dict[tuple[bool, int, int], dict[str, float | None]] = {}
@@ -73,6 +75,19 @@ def room_table(cells: list[dict[str, Any]]) -> str:
         cache = "on" if cell["prefix_cache"] else "off"
         lines.append([cache, str(cell["width"]), cell["side"], *texts])
     return markdown(lines)
+
+
+def first_token_table(cells: list[dict[str, Any]]) -> str:
+    """Milliseconds from a request to its first token."""
+    rows: dict[str, dict[str, str]] = {}
+    for cell in cells:
+        speed = cell.get("tokens_per_second")
+        rows.setdefault(cell["model"], {})[cell["side"]] = (
+            f"{1e3 / speed:.1f}" if speed else "failed"
+        )
+    lines = [[model, *(row.get(s, "") for s in FIRST_TOKEN_SIDES)] for model, row in rows.items()]
+    heads = ["model", *FIRST_TOKEN_SIDES]
+    return markdown([heads, ["---"] * len(heads), *lines])
 
 
 def markdown(lines: list[list[str]]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines.workload import ACCEPTED, NEW_TOKENS, PROMPT_TOKENS, Setup
+from benchmarks.engines.workload import ACCEPTED, NEW_TOKENS, Setup
 
 #: What it needs beside torch 2.11, Triton and transformers 5.17 with their usual company.
 WHEELS = """
@@ -55,7 +55,7 @@ def state_slots(setup: Setup) -> int:
 
 def gibibytes(setup: Setup) -> float:
     """A generous estimate of the GPU memory: weights, graphs, attention's cache, then states."""
-    fixed, slot = (29, 0.05) if setup.model == "9B" else (5, 0.0063)
+    fixed, slot = {"9B": (29, 0.05), "granite": (14, 0.08)}.get(setup.model, (5, 0.0063))
     return fixed + slot * state_slots(setup)
 
 
@@ -70,7 +70,7 @@ def skip_other_models(*families: str) -> dict[str, str]:
 def environment(setup: Setup) -> dict[str, str]:
     return {
         **({"SGLANG_SIMULATE_ACC_LEN": str(ACCEPTED[setup.width])} if setup.width > 1 else {}),
-        **skip_other_models("qwen3_5"),
+        **skip_other_models("qwen3_5", "granite"),
         "SGLANG_MAMBA_CONV_DTYPE": "bfloat16",
         "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
         "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
@@ -94,9 +94,9 @@ def options(setup: Setup) -> dict[str, Any]:
         "cuda_graph_bs_decode": sorted(setup.batches),
         "disable_radix_cache": not setup.prefix_cache,
         # Each pool has a stated size, so it does not matter what other engines take meanwhile.
-        "context_length": 1024,
+        "context_length": setup.max_length,
         "max_running_requests": max(setup.batches),
-        "max_total_tokens": max(setup.batches) * (PROMPT_TOKENS + NEW_TOKENS + 128) + 1024,
+        "max_total_tokens": max(setup.batches) * (setup.prompt_tokens + NEW_TOKENS + 128) + 1024,
         "max_mamba_cache_size": state_slots(setup),
         "mem_fraction_static": 0.98,
     }

@@ -121,6 +121,8 @@ class Benchmark:
             errors = self.start(group, setups)
             for setup in group:
                 cell = {
+                    "model": setup.model,
+                    "new_tokens": self.new_tokens,
                     "side": setup.side,
                     "width": setup.width,
                     "prefix_cache": setup.prefix_cache,

@@ -52,10 +52,13 @@ DISTRIBUTIONS = ("vllm",)
 SMALLER_BATCH = ()
 #: vLLM's own ring for Gated DeltaNet cannot verify drafts.
 RING_WIDTHS = (1,)
-#: The length of the requests by which vLLM says how many fit.
-MAX_LENGTH = 1024
 #: The most that one of a request's states takes, and one block of its attention, with padding.
-REQUEST_GIBIBYTES = {"9B": (0.062, 0.04), "shallow": (0.01, 0.006), "tiny": (0.001, 0.001)}
+REQUEST_GIBIBYTES = {
+    "9B": (0.062, 0.04),
+    "granite": (0.08, 0.02),
+    "shallow": (0.01, 0.006),
+    "tiny": (0.001, 0.001),
+}
 #: What an H100 has left for the cache beside the 9B model.
 MOST_CACHE_GIBIBYTES = 52
 
@@ -67,8 +70,9 @@ def finish_packing(site: Path) -> None:
 
 
 def cache_gibibytes(setup: Setup) -> float:
-    """Enough for the batch, whose requests each fill less than one block of attention."""
+    """Enough for the batch. A short request fills less than one block of attention."""
     state, attention = REQUEST_GIBIBYTES[setup.model]
+    attention *= setup.max_length // 1024
     states = setup.width if setup.side == "stock" else 1 + (setup.side == "ring") / 4
     return min((max(setup.batches) + 8) * (states * state + attention), MOST_CACHE_GIBIBYTES)
 
@@ -77,7 +81,7 @@ def gibibytes(setup: Setup) -> float:
     """A generous estimate of the GPU memory: weights, graphs and rings, then the cache."""
     if setup.whole_gpu:
         return float("inf")
-    return (24 if setup.model == "9B" else 4) + cache_gibibytes(setup)
+    return {"9B": 24, "granite": 12}.get(setup.model, 4) + cache_gibibytes(setup)
 
 
 def environment(setup: Setup) -> dict[str, str]:
@@ -101,7 +105,7 @@ def options(setup: Setup) -> dict[str, Any]:
         },
         "enable_prefix_caching": setup.prefix_cache,
         "use_replayssm": setup.side == "ring",
-        "max_model_len": MAX_LENGTH,
+        "max_model_len": setup.max_length,
         "max_num_seqs": most,
         "max_num_batched_tokens": 8192,
         "gpu_memory_utilization": 0.9,
@@ -126,7 +130,7 @@ class Engine:
 
     def __init__(self, llm: Any) -> None:
         self.llm, self.batch_sizes = llm, []
-        #: How many requests of `MAX_LENGTH` tokens the cache holds, by vLLM's own count.
+        #: How many requests of `max_model_len` tokens the cache holds, by vLLM's own count.
         self.room = int(llm.llm_engine.vllm_config.cache_config.kv_cache_max_concurrency)
         scheduler = llm.llm_engine.engine_core.engine_core.scheduler
         schedule = scheduler.schedule

@@ -17,7 +17,6 @@ from benchmarks.engines import adapter
 from benchmarks.engines.workload import (
     ACTIVE,
     MODELS,
-    PROMPT_TOKENS,
     VARIABLES,
     NoRoom,
     Setup,
@@ -109,7 +108,7 @@ def serve(pipe: Connection) -> None:
     tokens = range(2, min(30000, MODELS[setup.model]["vocab_size"]))
 
     def timed(batch: int, new_tokens: int) -> tuple[float, int, int] | NoRoom:
-        prompts = [chance.choices(tokens, k=PROMPT_TOKENS) for _ in range(batch)]
+        prompts = [chance.choices(tokens, k=setup.prompt_tokens) for _ in range(batch)]
         start = time.perf_counter()
         try:
             counts = generate(prompts, new_tokens)

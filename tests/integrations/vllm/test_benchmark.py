@@ -31,16 +31,20 @@ class LLM:
         return Fields(num_scheduled_tokens=range(min(count, int(self.room))), preempted_req_ids=())
 
     def generate(self, prompts, sampling, use_tqdm):
-        for _ in range(sampling.max_tokens // 3):
+        print("prompts of", len(prompts[0]["prompt_token_ids"]))
+        for _ in range(-(-sampling.max_tokens // 3)):
             self.scheduler.schedule(len(prompts))
         return [Fields(outputs=[Fields(token_ids=[0] * sampling.max_tokens)])] * len(prompts)
 """
 
 
-def cells_of(flags, folder, monkeypatch):
+TIMING = "time vllm --tiny --widths 4 --prefix-cache off --new-tokens 30"
+
+
+def cells_of(flags, folder, monkeypatch, action=TIMING):
     (folder / "vllm.py").write_text(STAND_IN)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), str(inside.ROOT)]))
-    common = "time vllm --tiny --widths 4 --prefix-cache off --new-tokens 30 --gibibytes 20"
+    common = f"{action} --gibibytes 20"
     assert command.main([*f"{common} {flags}".split(), "--out", str(folder / "out.json")]) == 0
     return json.loads((folder / "out.json").read_text())["cells"]
 
@@ -57,6 +61,15 @@ def test_on_a_whole_gpu_each_side_runs_its_own_largest_batch(tmp_path, monkeypat
     found = [(cell["side"], cell["room"], cell["batch"]) for cell in cells]
     assert found == [("plugin", 6, 5), ("int16", 6, 5), ("stock", 2, 2)]
     assert "| off | 4 | stock | 5 | 2 | 2 | " in capsys.readouterr().out
+
+
+def test_the_first_token_is_that_of_one_long_prompt(tmp_path, monkeypatch, capsys):
+    cells = cells_of(
+        "--models granite --sides stock our-prompts", tmp_path, monkeypatch, "first-token vllm"
+    )
+    stock, ours = (1e3 / cell["tokens_per_second"] for cell in cells)
+    assert f"| granite | {stock:.1f} |  | {ours:.1f} |" in capsys.readouterr().out
+    assert ["prompts of 8192" in log.read_text() for log in tmp_path.glob("*/*.log")] == [True] * 2
 
 
 def test_sides_differ_only_in_their_cache_and_the_grid_fits_an_h100():
