@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.engines.vllm import skip_autotuning
 from tests.integrations.engines import traffic
 from tests.integrations.engines.traffic import ALPHABET, RETRACTED
-from tests.integrations.vllm.cases import CASES
+from tests.integrations.vllm.cases import CASES, PLAIN_MLA
 from tests.integrations.vllm.probe import Probe, spoil
 
 
@@ -88,10 +88,19 @@ class Traffic(traffic.Traffic):
         await asyncio.gather(*map(converse, range(4)))
 
 
+def mend_plain_mla():
+    """That back end says that it writes into a given output, and then refuses one."""
+    from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
+
+    CPUSDPAMLAPrefillBackend.supports_out = lambda self: False
+
+
 def main(name, checkpoints, file):
     import vllm
 
     skip_autotuning()
+    if CASES[name].options.items() >= PLAIN_MLA.items():
+        mend_plain_mla()
     case, result = CASES[name], traffic.Result(file, checkpoints.name)
     engine = vllm.LLM(**case.engine_options(checkpoints)).llm_engine
     probe = Probe(engine)
