@@ -9,7 +9,7 @@ from hybridstate import Extend, Verify, memory
 from hybridstate.memory import WIDE_CHUNK, has_wide_chunks
 from hybridstate.testing import workloads
 from hybridstate.testing.driver import Driver
-from tests.harness.catalogue import CONFIGS, WIDE, gpu_cases, triton_cases
+from tests.harness.catalogue import CONFIGS, WIDE, triton_cases
 from tests.kernels.test_bits import StridedDriver
 
 DEFAULTS = ("gdn128-bf16", "mamba128-bf16", "kda128-bf16")
@@ -84,18 +84,6 @@ def test_a_prompts_bits_depend_on_neither_neighbours_nor_strides(case):
     rows = [Extend("before", 37), Extend("a", 150), Extend("after", 20)]
     assert torch.equal(crowd.step(rows).outputs["a"], expected)
     assert torch.equal(crowd.check("a").ssm, alone.check("a").ssm)
-
-
-@gpu_cases("kda128-bf16", "gdn128-no-low-parts")
-def test_two_warpgroups_in_a_program_give_the_bits_of_one(case, monkeypatch):
-    def run(warps):
-        monkeypatch.setattr("hybridstate.kernels.gpu.hopper.forms.scan_warps", lambda *_: warps)
-        driver = Driver(case(layers=[3]))
-        driver.allocate("a")
-        driver.step([Extend("a", 3)])
-        return driver.step([Extend("a", 200)]).outputs["a"], driver.check("a").ssm
-
-    assert all(map(torch.equal, run(4), run(8)))
 
 
 @pytest.fixture

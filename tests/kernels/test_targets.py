@@ -43,7 +43,7 @@ def test_every_kernel_compiles(case, unused):
     kernels = re.findall(r"^@kernel\ndef (\w+)", text, re.MULTILINE)
     assert sorted([*report, *unused.split()]) == sorted(kernels)
     assert max(report.values()) <= 1024 * SHARED_KIB[target], report
-    assert report.get("scan_wide_chunks", 0) <= 1024 * 113, "two programs must share a processor"
+    assert report.get("summarize_segments", 0) <= 1024 * 113, "two must share a processor"
 
 
 @without_gpu

@@ -14,7 +14,7 @@ from hybridstate.kernels.gpu.hopper.checkpoints import advance_checkpoints
 from hybridstate.kernels.gpu.hopper.pipeline import WARPS
 from hybridstate.kernels.gpu.hopper.scan import scan_wide_chunks, summarize_segments
 from hybridstate.kernels.gpu.hopper.segments import link_segments
-from hybridstate.kernels.gpu.hopper.tiles import state_rows
+from hybridstate.kernels.gpu.hopper.tiles import ROWS
 from hybridstate.kernels.gpu.hopper.workspace import Workspace
 from hybridstate.kernels.gpu.launch import Shape, launch, prepared, with_named_layouts
 from hybridstate.kernels.gpu.mixer import in_whole_lines, input_views
@@ -43,38 +43,37 @@ def prefill(
     inputs: LayerInputs,
     out: torch.Tensor,
 ) -> None:
-    shape, pool, marks, _, processors = prepared(buffers)
-    C, cut = forms.with_warps(shape, WARPS), prompt_cut(buffers.config)
+    shape, pool, marks, *_ = prepared(buffers)
+    C, cut = forms.with_warps(shape), prompt_cut(buffers.config)
     views, is_aligned = input_views(inputs, weights), _are_aligned(inputs, out, C)
-    where, tiles = (view(rows.table), rows.table.shape[0]), C.HV * C.V // state_rows(C)
+    where, tiles = (view(rows.table), rows.table.shape[0]), C.HV * C.V // ROWS.value
     names = (f"prompt_{field}" for field in Workspace._fields)
     work = Workspace(*(view(buffers[name]) if name in buffers else NOTHING for name in names))
     sizes = buffers.config, rows.num_tokens, rows.num_prompts
     chunks, segments = wide_chunks(*sizes), prompt_segments(*sizes)
 
-    def run(plain: Any, programs: int, *arguments: Any, warps: int = WARPS, **options: Any) -> None:
-        launch(buffers, _as_run(plain), (programs,), *arguments, num_warps=warps, **options)
+    def run(plain: Any, programs: int, *arguments: Any, **options: Any) -> None:
+        options |= {"num_warps": WARPS, "overlap": C.overlap}
+        launch(buffers, _as_run(plain), (programs,), *arguments, **options)
 
     solving = (*where, views, work, C, is_aligned)
     if C.channel_decay:
-        run(solve_by_channel, chunks * C.HV, *solving, overlap=C.overlap)
+        run(solve_by_channel, chunks * C.HV, *solving)
     else:
         heads, registers = forms.solve_heads(C), forms.solve_registers(C)
         programs = chunks * C.HV // heads
-        run(solve_by_token, programs, *solving, heads, overlap=C.overlap, maxnreg=registers)
+        run(solve_by_token, programs, *solving, heads, maxnreg=registers)
 
     if segments:
-        passages = C.HV * C.K * C.delta_rule // state_rows(C)
-        run(summarize_segments, segments * (tiles + passages), pool, layer, *solving, cut)
+        passages, form = C.HV * C.K * C.delta_rule // ROWS.value, forms.summary_form(C)
+        summing = (pool, layer, *solving, cut, form)
+        run(summarize_segments, segments * (tiles + passages), *summing, maxnreg=form.registers)
         run(link_segments, segments * tiles, *where, work, C, cut)
 
-    # Started early, the scan's few long programs would pair up on the first free multiprocessors.
-    step, runs = (pool, marks, layer, *where), segments + rows.num_prompts
-    warps = forms.scan_warps(C, max(segments, rows.num_prompts) * tiles, processors)
-    form = forms.with_warps(shape, warps)
+    step, form = (pool, marks, layer, *where), forms.scan_form(C)
     to_run = rows.num_prompts, int(rows.checkpoints)
-    scanning = (*to_run, views, work, view(out), form, is_aligned, cut)
-    run(scan_wide_chunks, runs * C.HV * C.V // state_rows(form), *step, *scanning, warps=warps)
+    scanning = (*step, *to_run, views, work, view(out), C, is_aligned, cut, form)
+    run(scan_wide_chunks, (segments + rows.num_prompts) * tiles, *scanning, maxnreg=form.registers)
 
     if rows.checkpoints:
         interval = buffers.config.checkpoint_interval or 0

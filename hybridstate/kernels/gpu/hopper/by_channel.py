@@ -12,8 +12,7 @@ import triton.language as tl
 from hybridstate.kernels.gpu.arithmetic import ones_where, split, state_decay, widen
 from hybridstate.kernels.gpu.hopper.chunks import gram, in_bits, solve_system
 from hybridstate.kernels.gpu.hopper.pipeline import (
-    await_batches,
-    end_batch,
+    await_copies,
     in_rooms,
     indexed,
     product,
@@ -87,7 +86,6 @@ def _load_slabs(
     for slab in tl.static_range(C.K // SLAB):
         fetch_lines(slabs.keys.index(slab), inputs.k, chunk, head, slab * SLAB, C, ALIGNED)
         fetch_lines(slabs.queries.index(slab), inputs.q, chunk, head, slab * SLAB, C, ALIGNED)
-    end_batch()
     LAYOUT: tl.constexpr = in_memory(C, CHUNK, SLAB, tl.bfloat16)
     token = line_numbers(CHUNK, LAYOUT)
     for slab in tl.range(C.K // SLAB, disable_licm=True):
@@ -100,7 +98,7 @@ def _load_slabs(
         parts = split(in_bits(g), 2)
         for i in tl.static_range(2):
             slabs.decays.terms[i].index(slab).store(parts.terms[i])
-    await_batches(0)
+    await_copies()
     publish()
     return slabs
 

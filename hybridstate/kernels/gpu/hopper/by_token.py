@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from hybridstate.kernels.gpu.arithmetic import split, state_decay
 from hybridstate.kernels.gpu.hopper.chunks import by_head, gram, in_bits, solve_system
-from hybridstate.kernels.gpu.hopper.pipeline import await_batches, end_batch, room, staged
+from hybridstate.kernels.gpu.hopper.pipeline import await_copies, room, staged
 from hybridstate.kernels.gpu.hopper.tiles import fetch_lines
 from hybridstate.kernels.gpu.hopper.workspace import (
     CHUNK,
@@ -128,11 +128,11 @@ def solve_by_token(
         keys, queries = room(CHUNK, C.K), room(CHUNK, C.K)
         fetch_lines(keys, inputs.k, chunk, first_head // (C.HV // C.H), 0, C, ALIGNED)
         fetch_lines(queries, inputs.q, chunk, first_head // (C.HV // C.H), 0, C, ALIGNED)
-        end_batch()
+        tl.debug_barrier()  # Or the compiler starts the copies only once the gates have come.
         heads = first_head + line_numbers(HEADS, by_head(C))
         gates, from_start, to_end, total = _load_gates(inputs, heads, chunk, C)
         listed = Gates(_listed(gates.coarse, C), _listed(gates.fine, C), _listed(gates.strength, C))
-        await_batches(0)
+        await_copies()
 
         token = column_numbers(CHUNK, by_head(C))
         place, exists = chunk.first + token, token < chunk.size

@@ -10,7 +10,7 @@ import triton.language as tl
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.gpu.arithmetic import state_decay, widen
 from hybridstate.kernels.gpu.history import head_state
-from hybridstate.kernels.gpu.hopper.tiles import load_state, state_rows, store_state
+from hybridstate.kernels.gpu.hopper.tiles import ROWS, load_state, own_tile, store_state
 from hybridstate.kernels.gpu.hopper.workspace import CHUNK, last_row
 from hybridstate.kernels.gpu.internals import number
 from hybridstate.kernels.gpu.launch import Marks, Pool, kernel
@@ -22,6 +22,7 @@ from hybridstate.kernels.gpu.mixer import (
     load_decay,
     load_strength,
 )
+from hybridstate.kernels.gpu.overlap import await_previous
 from hybridstate.kernels.gpu.table import Row, checkpoint_at, checkpoint_range
 from hybridstate.kernels.gpu.views import View, element
 
@@ -71,7 +72,7 @@ def _take_token(
 ) -> tl.tensor:
     token = place + full((1, 1), 0, tl.int32, products(C))
     k = widen(tl.load(key_lines(inputs.k, token, head, C, False)))
-    lanes = lane + line_numbers(state_rows(C), products(C))
+    lanes = lane + line_numbers(ROWS, products(C))
     v = widen(tl.load(element(inputs.v, token, head, lanes, C.dtype, False)))
     g, dt = load_decay(inputs, token, head, True, C)
     strength, _ = load_strength(inputs, token, head, True, dt, C)
@@ -94,9 +95,9 @@ def advance_checkpoints(
     C: tl.constexpr,
 ) -> None:
     """A program takes the checkpoints in `span` narrow chunks."""
-    TILES: tl.constexpr = C.V // state_rows(C)
-    head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * state_rows(C)
-    row, index = last_row(rows, count, tl.program_id(0) // (TILES * C.HV), span, 1, C)
+    await_previous(C)
+    job, head, lane = own_tile(C.V, C)
+    row, index = last_row(rows, count, job, span, 1, C)
     after = row.position + index * span * C.chunk
     until = tl.minimum(after + span * C.chunk, row.position + row.width - 1)
     if (row.kind == table.PROMPT) & (until > after):

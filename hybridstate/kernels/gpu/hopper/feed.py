@@ -1,9 +1,4 @@
-"""What the scan keeps in shared memory, and how each chunk gets there.
-
-Most rooms are refilled as soon as they have been read, while the tensor cores work on the next
-product. That leaves shared memory for a second program, which fills this one's waits. So a chunk
-comes in three batches: its writers, its readers and its triangles.
-"""
+"""What the scan keeps in shared memory, and the warps that fill and empty it."""
 
 from typing import Any, NamedTuple
 
@@ -12,16 +7,17 @@ import triton.language as tl
 
 from hybridstate.kernels.gpu.arithmetic import Parts
 from hybridstate.kernels.gpu.hopper.pipeline import (
-    end_batch,
     fetch,
     indexed,
     room,
     rooms,
 )
+from hybridstate.kernels.gpu.hopper.relay import Relay, await_empty, hand_over, make_relay
 from hybridstate.kernels.gpu.hopper.tiles import (
+    ROWS,
     fetch_lines,
+    lines_at,
     prefetch_tokens,
-    state_rows,
 )
 from hybridstate.kernels.gpu.hopper.workspace import (
     CHUNK,
@@ -33,10 +29,13 @@ from hybridstate.kernels.gpu.hopper.workspace import (
     WRITERS,
     Chunk,
     Workspace,
+    chunks_left,
     decayed_start,
     fetch_triangle,
     following,
     in_lines,
+    leaving,
+    prefetch_run,
     prefetch_triangle,
     scalars_at,
     totals_at,
@@ -48,47 +47,85 @@ from hybridstate.kernels.gpu.layouts import (
     line_numbers,
     products,
 )
-from hybridstate.kernels.gpu.mixer import InputViews
-from hybridstate.kernels.gpu.overlap import prefetch
 from hybridstate.kernels.gpu.pieces import line_of
 from hybridstate.kernels.gpu.views import View
 
 
-class Rooms(NamedTuple):
-    """The first three are needed all through a chunk, so there are two of each."""
+class Readers(NamedTuple):
+    """The rooms that are read at the start of a chunk."""
 
-    writers: Any
-    scalars: Any
-    totals: Any
     erasers: Any
     queries: Any
     v: Any
+
+
+class Writers(NamedTuple):
+    """The rooms that are needed until its end. They go back with the chunk's output in `out`."""
+
+    keys: Any
     mix: Any
     solution: Any
+    scalars: Any
+    totals: Any
     out: Any
 
 
+class Feed(NamedTuple):
+    """Sets of each kind of room, and their relays."""
+
+    readers: Readers
+    for_readers: Relay
+    writers: Writers
+    for_writers: Relay
+
+
 class Sources(NamedTuple):
-    inputs: InputViews
+    q: View
+    k: View
+    v: View
     work: Workspace
     head: Any
     lane: Any
 
 
 @triton.jit
-def make_rooms(HAS_OUTPUT: tl.constexpr, C: tl.constexpr) -> Rooms:
-    """Those that a mixer never uses take no memory."""
+def make_feed(HAS_OUTPUT: tl.constexpr, FORM: tl.constexpr, C: tl.constexpr) -> Feed:
+    """The rooms that a mixer never uses take no memory."""
     KEY_PARTS: tl.constexpr = C.parts if C.channel_decay else 1
-    return Rooms(
-        rooms(CHUNK, C.K, KEY_PARTS, 2),
-        room(4, CHUNK, 2, tl.float32),
-        room(1, C.K, 2, tl.float32),
-        rooms(CHUNK, C.K, KEY_PARTS),
-        rooms(CHUNK, C.K, KEY_PARTS * HAS_OUTPUT),
-        room(CHUNK, state_rows(C)),
-        rooms(CHUNK, CHUNK, C.parts * HAS_OUTPUT),
-        rooms(CHUNK, CHUNK, C.fine_parts),
-        room(CHUNK, state_rows(C)),
+    SOLUTION_PARTS: tl.constexpr = C.fine_parts if C.delta_rule and not C.channel_decay else 0
+    SETS: tl.constexpr = FORM.reader_sets
+    readers = Readers(
+        rooms(CHUNK, C.K, KEY_PARTS * C.channel_decay, SETS),
+        rooms(CHUNK, C.K, KEY_PARTS * HAS_OUTPUT, SETS),
+        room(CHUNK, ROWS, SETS),
+    )
+    writers = Writers(
+        rooms(CHUNK, C.K, KEY_PARTS, FORM.writer_sets),
+        rooms(CHUNK, CHUNK, C.parts * HAS_OUTPUT, FORM.writer_sets),
+        rooms(CHUNK, CHUNK, SOLUTION_PARTS, FORM.writer_sets),
+        room(4, CHUNK, FORM.writer_sets, tl.float32),
+        room(1, C.K, FORM.writer_sets, tl.float32),
+        room(CHUNK, ROWS, FORM.writer_sets),
+    )
+    return Feed(readers, make_relay(SETS), writers, make_relay(FORM.writer_sets))
+
+
+@triton.jit
+def readers_in(feed: Feed, index: tl.tensor) -> Readers:
+    erasers, queries, v = feed.readers
+    return Readers(indexed(erasers, index), indexed(queries, index), v.index(index))
+
+
+@triton.jit
+def writers_in(feed: Feed, index: tl.tensor) -> Writers:
+    keys, mix, solution, scalars, totals, out = feed.writers
+    return Writers(
+        indexed(keys, index),
+        indexed(mix, index),
+        indexed(solution, index),
+        scalars.index(index),
+        totals.index(index),
+        out.index(index),
     )
 
 
@@ -113,22 +150,20 @@ def _fetch_keys(
 
 
 @triton.jit
-def fetch_writers(
-    into: Rooms, sources: Sources, chunk: Chunk, C: tl.constexpr, ALIGNED: tl.constexpr
+def _fetch_writers(
+    into: Writers, sources: Sources, chunk: Chunk, C: tl.constexpr, ALIGNED: tl.constexpr
 ) -> None:
-    """With the chunk's numbers per token and per channel."""
-    inputs, work, head, _ = sources
-    turn = chunk.number & 1
-    _fetch_keys(indexed(into.writers, turn), inputs.k, WRITERS, sources, chunk, C, ALIGNED)
+    work, head = sources.work, sources.head
+    _fetch_keys(into.keys, sources.k, WRITERS, sources, chunk, C, ALIGNED)
+    fetch_triangle(work, head, chunk, SOLUTION, into.solution, C)
+    fetch_triangle(work, head, chunk, MIX, into.mix, C)
     LAYOUT: tl.constexpr = in_memory(C, 2, CHUNK, tl.float32)
     token = column_numbers(CHUNK, LAYOUT)
     at = scalars_at(work, head, line_numbers(4, LAYOUT), chunk.first + token)
-    fetch(into.scalars.index(turn), at, token < chunk.size)
+    fetch(into.scalars, at, token < chunk.size)
     if C.channel_decay:
         channel = column_numbers(C.K, by_channel(C, C.K))
-        exists = channel < tl.where(chunk.size > 0, C.K, 0)
-        fetch(into.totals.index(turn), totals_at(work, head, chunk, channel), exists)
-    end_batch()
+        fetch(into.totals, totals_at(work, head, chunk, channel), channel < C.K)
 
 
 @triton.jit
@@ -138,24 +173,13 @@ def _with_values(chunk: Chunk, lane: tl.tensor, C: tl.constexpr) -> Chunk:
 
 
 @triton.jit
-def fetch_readers(
-    into: Rooms, sources: Sources, chunk: Chunk, C: tl.constexpr, ALIGNED: tl.constexpr
+def _fetch_readers(
+    into: Readers, sources: Sources, chunk: Chunk, C: tl.constexpr, ALIGNED: tl.constexpr
 ) -> None:
-    """What reads the state, and the values."""
-    inputs, _, head, lane = sources
-    if C.channel_decay:
-        _fetch_keys(into.erasers, inputs.k, ERASERS, sources, chunk, C, ALIGNED)
-    _fetch_keys(into.queries, inputs.q, QUERIES, sources, chunk, C, ALIGNED)
-    fetch_lines(into.v, inputs.v, _with_values(chunk, lane, C), head, lane, C, ALIGNED)
-    end_batch()
-
-
-@triton.jit
-def fetch_triangles(into: Rooms, sources: Sources, chunk: Chunk, C: tl.constexpr) -> None:
-    if C.delta_rule and not C.channel_decay:
-        fetch_triangle(sources.work, sources.head, chunk, SOLUTION, into.solution, C)
-    fetch_triangle(sources.work, sources.head, chunk, MIX, into.mix, C)
-    end_batch()
+    head, lane = sources.head, sources.lane
+    _fetch_keys(into.erasers, sources.k, ERASERS, sources, chunk, C, ALIGNED)
+    _fetch_keys(into.queries, sources.q, QUERIES, sources, chunk, C, ALIGNED)
+    fetch_lines(into.v, sources.v, _with_values(chunk, lane, C), head, lane, C, ALIGNED)
 
 
 @triton.jit
@@ -171,35 +195,56 @@ def _prefetch_keys(
     for i in tl.static_range(len(held.terms)):
         if C.channel_decay:
             start = decayed_start(sources.work, sources.head, chunk, WHICH, i, C)
-            prefetch(start, chunk.size * C.K, C)
+            prefetch_run(start, chunk.size * C.K, C)
         else:
             prefetch_tokens(given, chunk, sources.head // (C.HV // C.H), 0, C.K, C, ALIGNED)
 
 
 @triton.jit
-def prefetch_chunk(
-    held: Rooms, sources: Sources, chunk: Chunk, C: tl.constexpr, ALIGNED: tl.constexpr
+def _prefetch_chunk(
+    feed: Feed, sources: Sources, chunk: Chunk, C: tl.constexpr, ALIGNED: tl.constexpr
 ) -> None:
-    """A room is refilled too shortly before its use to wait for anything but the L2 cache."""
-    inputs, work, head, lane = sources
-    _prefetch_keys(held.writers, inputs.k, WRITERS, sources, chunk, C, ALIGNED)
-    _prefetch_keys(held.queries, inputs.q, QUERIES, sources, chunk, C, ALIGNED)
-    prefetch_tokens(inputs.v, _with_values(chunk, lane, C), head, lane, state_rows(C), C, ALIGNED)
-    prefetch_triangle(work, head, chunk, MIX, len(held.mix.terms), C)
-    if C.channel_decay:
-        _prefetch_keys(held.erasers, inputs.k, ERASERS, sources, chunk, C, ALIGNED)
-    elif C.delta_rule:
-        prefetch_triangle(work, head, chunk, SOLUTION, C.fine_parts, C)
+    """A lone set comes back too shortly before its use to wait for anything but the L2 cache."""
+    readers, writers, head, lane = feed.readers, feed.writers, sources.head, sources.lane
+    _prefetch_keys(writers.keys, sources.k, WRITERS, sources, chunk, C, ALIGNED)
+    _prefetch_keys(readers.erasers, sources.k, ERASERS, sources, chunk, C, ALIGNED)
+    _prefetch_keys(readers.queries, sources.q, QUERIES, sources, chunk, C, ALIGNED)
+    values = _with_values(chunk, lane, C)
+    prefetch_tokens(sources.v, values, head, lane, ROWS, C, ALIGNED)
+    prefetch_triangle(sources.work, head, chunk, MIX, len(writers.mix.terms), C)
+    prefetch_triangle(sources.work, head, chunk, SOLUTION, len(writers.solution.terms), C)
 
 
 @triton.jit
-def fetch_first(
-    into: Rooms, sources: Sources, chunk: Chunk, C: tl.constexpr, ALIGNED: tl.constexpr
+def _store_output(
+    held: Writers, out: View, sources: Sources, chunk: Chunk, C: tl.constexpr, ALIGNED: tl.constexpr
 ) -> None:
-    fetch_writers(into, sources, chunk, C, ALIGNED)
-    fetch_readers(into, sources, chunk, C, ALIGNED)
-    fetch_triangles(into, sources, chunk, C)
-    prefetch_chunk(into, sources, following(chunk), C, ALIGNED)
+    at, exists = lines_at(out, chunk, sources.head, sources.lane, ROWS, C, ALIGNED)
+    tl.store(at, leaving(held.out, C), exists)
+
+
+@triton.jit
+def feed_chunks(
+    feed: Feed, sources: Sources, chunk: Chunk, out: View, C: tl.constexpr, ALIGNED: tl.constexpr
+) -> None:
+    """All that the fetching warps do. Where there is no output, `out` is empty."""
+    SETS: tl.constexpr = feed.writers.out.shape[0]
+    turns, finished = chunks_left(chunk), chunk
+    # To keep the addresses from one chunk to the next would take more registers than they have.
+    for turn in tl.range(turns + SETS * (len(out) > 0), disable_licm=True):
+        late = await_empty(feed.for_writers, turn)
+        if len(out) > 0 and turn >= SETS:
+            _store_output(writers_in(feed, late), out, sources, finished, C, ALIGNED)
+            finished = following(finished)
+        if turn < turns:
+            _fetch_writers(writers_in(feed, late), sources, chunk, C, ALIGNED)
+            hand_over(feed.for_writers, late)
+            early = await_empty(feed.for_readers, turn)
+            _fetch_readers(readers_in(feed, early), sources, chunk, C, ALIGNED)
+            hand_over(feed.for_readers, early)
+            chunk = following(chunk)
+            if feed.readers.v.shape[0] == 1:
+                _prefetch_chunk(feed, sources, chunk, C, ALIGNED)
 
 
 @triton.jit
@@ -211,11 +256,10 @@ def scalar_line(scalars: tl.tensor, WHICH: tl.constexpr, C: tl.constexpr) -> tl.
 
 
 @triton.jit
-def total_decay(held: Rooms, turn: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def total_decay(writers: Writers, C: tl.constexpr) -> tl.tensor:
     if C.channel_decay:
-        return held.totals.index(turn).load(products(C))
+        return writers.totals.load(products(C))
     elif C.warps:
-        return held.scalars.index(turn).slice(TOTAL, 1).slice(0, 1, 1).load(products(C))
+        return writers.scalars.slice(TOTAL, 1).slice(0, 1, 1).load(products(C))
     else:
-        totals = line_of(held.scalars.index(turn).load(), TOTAL)
-        return line_of(tl.trans(totals), 0)
+        return line_of(tl.trans(line_of(writers.scalars.load(), TOTAL)), 0)

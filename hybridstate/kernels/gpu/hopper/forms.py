@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from hybridstate.kernels.gpu.arithmetic import INTERPRETED
 from hybridstate.kernels.gpu.hopper.pipeline import WARPS
@@ -10,9 +10,9 @@ from hybridstate.kernels.gpu.launch import Shape
 
 
 @functools.cache
-def with_warps(C: Shape, warps: int) -> Shape:
+def with_warps(C: Shape) -> Shape:
     """The interpreter has no layouts, so it has no warps either."""
-    return C if INTERPRETED else replace(C, warps=warps)
+    return C if INTERPRETED else replace(C, warps=WARPS)
 
 
 def solve_heads(C: Shape) -> int:
@@ -25,7 +25,26 @@ def solve_registers(C: Shape) -> int:
     return 168 if C.delta_rule else 128
 
 
-def scan_warps(C: Shape, warpgroups: int, processors: int) -> int:
-    """Two warpgroups share a program's rooms where two programs would not fit on a processor."""
-    is_bulky = C.channel_decay and C.parts > 1 and C.K > 64
-    return 2 * WARPS if is_bulky and C.V % 128 == 0 and warpgroups > processors else WARPS
+@dataclass(frozen=True)
+class ScanForm:
+    """The sets of each kind of room in `feed.py`, and a thread's registers."""
+
+    reader_sets: int
+    writer_sets: int
+    #: On average. The warps that compute get what those that fetch leave.
+    registers: int
+    fetching_registers: int
+
+
+def scan_form(C: Shape) -> ScanForm:
+    """A program has a processor to itself, and as many sets as fit."""
+    if C.parts == 1:
+        return ScanForm(2 if C.channel_decay else 3, 3, 256, 128)
+    if C.delta_rule:
+        return ScanForm(1 if C.channel_decay else 2, 2, 256, 128)
+    return ScanForm(3, 3, 256, 128)
+
+
+def summary_form(C: Shape) -> ScanForm:
+    """Without the output, two programs fit on a processor, unless they are KDA's largest."""
+    return ScanForm(1, 2, 128, 48)

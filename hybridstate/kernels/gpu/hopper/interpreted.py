@@ -1,14 +1,20 @@
-"""Shared memory and unfinished work, for Triton's interpreter, which has neither.
+"""Shared memory, unfinished work and warps, for Triton's interpreter, which has none of them.
 
 Work is put off until it is awaited, so a missing wait gives wrong numbers here as it may on a GPU.
 """
 
-from collections.abc import Callable
+import operator
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 import triton.language as tl
 
 from hybridstate.kernels.gpu.arithmetic import Parts, dot, widen
+
+#: Seconds after which a wait counts as one that would hang a GPU.
+PATIENCE = 60
 
 
 class Room:
@@ -32,22 +38,63 @@ class Room:
         return tl.trans(self._cells[self._key]) if self._turned else self._cells[self._key]
 
 
-class Copies:
-    """The copies to shared memory that are on their way, in batches. The last batch is open."""
+Copy = tuple[Room, tl.tensor]
 
-    batches: ClassVar[list[list[tuple[Room, tl.tensor]]]] = [[]]
+
+class Copies:
+    """The copies to shared memory that are on their way. Until they land, their rooms hold NaN."""
+
+    _started: ClassVar[list[Copy]] = []
 
     def start(self, room: Room, x: tl.tensor) -> None:
         room.store(widen(x) * float("nan"))
-        self.batches[-1].append((room, x))
+        self._started.append((room, x))
 
-    def end_batch(self) -> None:
-        self.batches.append([])
+    def take_started(self) -> list[Copy]:
+        taken, self._started[:] = list(self._started), []
+        return taken
 
-    def wait(self, later_batches: int) -> None:
-        while len(self.batches) > later_batches + 1:
-            for room, x in self.batches.pop(0):
-                room.store(x)
+    def wait(self) -> None:
+        _land(self.take_started())
+
+
+def _land(copies: Iterable[Copy]) -> None:
+    for room, x in copies:
+        room.store(x)
+
+
+class Signals:
+    """One for each set of rooms. The copies that an arrival reports land when it is awaited."""
+
+    def __init__(self, sets: int) -> None:
+        self.shape, self._changed = (sets,), threading.Condition()
+        self._arrivals: list[list[Iterable[Copy]]] = [[] for _ in range(sets)]
+
+    def arrive(self, index: Any, copies: Iterable[Copy] = ()) -> None:
+        with self._changed:
+            self._arrivals[index].append(copies)
+            self._changed.notify_all()
+
+    def wait(self, index: Any, lap: Any) -> None:
+        arrivals, lap = self._arrivals[index], operator.index(lap)
+        with self._changed:
+            if not self._changed.wait_for(lambda: len(arrivals) > lap, PATIENCE):
+                raise TimeoutError("a relay was never signalled")
+        if lap >= 0:
+            _land(arrivals[lap])
+
+
+class SideBySide:
+    """Runs the second function in a thread, where it gets as far ahead as its waits allow."""
+
+    def __init__(self, calls: Any, warps: Any, registers: Any) -> None:
+        (compute, for_compute), (fetch, for_fetch) = calls
+        with ThreadPoolExecutor(1) as pool:
+            fetching = pool.submit(fetch, *for_fetch)
+            try:
+                compute(*for_compute)
+            finally:
+                fetching.result()
 
 
 class Product:

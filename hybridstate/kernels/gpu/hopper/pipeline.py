@@ -4,7 +4,7 @@ A room is a matrix in shared memory, laid out as the tensor cores read it. A war
 warps, and takes 64 lines of a product.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,6 +17,13 @@ from hybridstate.kernels.gpu.hopper.interpreted import Copies, Product, Room
 from hybridstate.kernels.gpu.layouts import arranged, async_load, products
 
 WARPS = 4
+
+
+class Started(NamedTuple):
+    """A product's running sum after each of its terms. `end` is as in `Parts`."""
+
+    sums: Any
+    end: Any
 
 
 @triton.constexpr_function
@@ -122,29 +129,21 @@ def fetch(into: tl.tensor, at: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
 
 
 @triton.jit
-def end_batch() -> None:
-    """The fetches since the last call are awaited together."""
+def await_copies() -> None:
+    """Wait for every fetch so far, and for every warp to get here."""
     if INTERPRETED:
-        Copies().end_batch()
+        Copies().wait()
     else:
         async_copy.commit_group()
-
-
-@triton.jit
-def await_batches(LATER: tl.constexpr) -> None:
-    """Wait for all but the latest batches, and for every warp to get here."""
-    if INTERPRETED:
-        Copies().wait(LATER)
-    else:
-        async_copy.wait_group(LATER)
+        async_copy.wait_group(0)
     tl.debug_barrier()
 
 
 @triton.jit
-def start_product(left: Parts, right: Parts, total: tl.tensor = None) -> tl.tuple:
-    """Start `dot`, with `right` in rooms. The result has an entry for each of its terms."""
+def start_product(left: Parts, right: Parts, total: tl.tensor = None) -> Started:
+    """Start `dot`, with `right` in rooms."""
     if INTERPRETED:
-        return (Product(left, right, total),)
+        return Started((Product(left, right, total),), left.end)
     else:
         a, b = left.terms, right.terms
         SUMS: tl.constexpr = _sums(a[0].shape[0], b[0].shape[1])
@@ -167,17 +166,17 @@ def start_product(left: Parts, right: Parts, total: tl.tensor = None) -> tl.tupl
                         is_async=True,
                     )
                     started += (running,)
-        return started
+        return Started(started, left.end)
 
 
 @triton.jit
-def finish(started: tl.tuple, C: tl.constexpr, later: tl.tuple = None) -> tl.tensor:
+def finish(started: Started, C: tl.constexpr, later: Started | None = None) -> tl.tensor:
     """Wait for a product, but not for the one that was started `later`."""
     if INTERPRETED:
-        return started[0]()
+        return started.sums[0]()
     else:
-        LATER: tl.constexpr = 0 if later is None else len(later)
-        total = hopper.warpgroup_mma_wait(LATER, (started[len(started) - 1],))
+        LATER: tl.constexpr = 0 if later is None else len(later.sums)
+        total = hopper.warpgroup_mma_wait(LATER, (started.sums[len(started.sums) - 1],))
         return arranged(total, products(C))
 
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from hybridstate.kernels import rows as table
 from hybridstate.kernels.gpu.arithmetic import split
 from hybridstate.kernels.gpu.hopper.pipeline import in_rooms, product
-from hybridstate.kernels.gpu.hopper.tiles import state_rows
+from hybridstate.kernels.gpu.hopper.tiles import ROWS, own_tile
 from hybridstate.kernels.gpu.hopper.workspace import (
     CHUNK,
     TOTAL,
@@ -27,6 +27,7 @@ from hybridstate.kernels.gpu.hopper.workspace import (
 )
 from hybridstate.kernels.gpu.launch import kernel
 from hybridstate.kernels.gpu.layouts import by_channel, column_numbers, full, line_numbers, products
+from hybridstate.kernels.gpu.overlap import await_previous
 from hybridstate.kernels.gpu.table import Row
 from hybridstate.kernels.gpu.views import View, block
 
@@ -110,13 +111,13 @@ def link_segments(
     rows: View, count: tl.int32, work: Workspace, C: tl.constexpr, CUT: tl.constexpr
 ) -> None:
     """A prompt's first segment was run from its real state, so the second one's is known."""
-    TILES: tl.constexpr = C.V // state_rows(C)
-    head, lane = tl.program_id(0) // TILES % C.HV, tl.program_id(0) % TILES * state_rows(C)
-    first, row = find_segment(rows, count, tl.program_id(0) // (TILES * C.HV), C, CUT)
+    await_previous(C)
+    number, head, lane = own_tile(C.V, C)
+    first, row = find_segment(rows, count, number, C, CUT)
     if (first.index == 0) & (first.count > 0):
-        state = tl.load(summary_at(work, first.number + 1, head, lane, state_rows(C), C))
+        state = tl.load(summary_at(work, first.number + 1, head, lane, ROWS, C))
         for index in range(1, first.count - 1):
-            at = summary_at(work, first.number + index + 1, head, lane, state_rows(C), C)
+            at = summary_at(work, first.number + index + 1, head, lane, ROWS, C)
             own = tl.load(at)
             if C.delta_rule:
                 passage = tl.load(summary_at(work, first.number + index + 1, head, C.V, C.K, C))

@@ -1,7 +1,5 @@
 """A chunk's tokens and a program's rows of the state, on their way from and to memory."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -34,11 +32,16 @@ from hybridstate.kernels.gpu.ring import weigh_history
 from hybridstate.kernels.gpu.table import Row
 from hybridstate.kernels.gpu.views import View, element
 
+#: Of the state, for each program. A warp has 16.
+ROWS = tl.constexpr(16 * WARPS)
 
-@triton.constexpr_function
-def state_rows(C: Any) -> int:
-    """For each program. A warp has 16."""
-    return 16 * (C.warps or WARPS)
+
+@triton.jit
+def own_tile(LINES: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    """This program's job, its head, and the first of its rows, where a head has this many."""
+    TILES: tl.constexpr = LINES // ROWS
+    number = tl.program_id(0)
+    return number // (TILES * C.HV), number // TILES % C.HV, number % TILES * ROWS
 
 
 @triton.jit
@@ -112,7 +115,7 @@ def prefetch_tokens(
 
 @triton.jit
 def load_state(stored: tl.tensor, lane: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    tile = tl.load(tile_pointers(stored, lane, state_rows(C), C.K, C, products(C))[0])
+    tile = tl.load(tile_pointers(stored, lane, ROWS, C.K, C, products(C))[0])
     return as_floats(tile) * scales_of(tile) if C.scaled else widen(tile)
 
 
@@ -142,10 +145,10 @@ def first_state(
         folded = load_folded(ring, lane)
         for offset in range(0, row.position - folded, 16):
             done = folded + offset
-            d = load_history_d(ring, done, row.position - done, lane, state_rows(C), 16, C)
+            d = load_history_d(ring, done, row.position - done, lane, ROWS, 16, C)
             history = weigh_history(ring, done, row.position - done, 16, C)
             to_end = 1.0 if C.channel_decay else arranged(history.to_end, operand(C, 0))
             update = dot(split(widen(d) * to_end, C.fine_parts), parked_parts(history.keys, 1))
             state = tl.fma(state, arranged(history.total, products(C)), update)
-        store_folded(ring, lane, lane + state_rows(C), row.position + row.width, C)
+        store_folded(ring, lane, lane + ROWS, row.position + row.width, C)
     return state

@@ -18,7 +18,7 @@ from hybridstate.kernels import rows as table
 from hybridstate.kernels.gpu.arithmetic import Parts, narrow, widen
 from hybridstate.kernels.gpu.hopper.pipeline import fetch
 from hybridstate.kernels.gpu.layouts import by_channel, column_numbers, in_memory, line_numbers
-from hybridstate.kernels.gpu.overlap import prefetch
+from hybridstate.kernels.gpu.overlap import prefetch_addresses
 from hybridstate.kernels.gpu.table import Row, load_row, row_fields
 from hybridstate.kernels.gpu.views import View, block
 
@@ -180,6 +180,14 @@ def fetch_triangle(
 
 
 @triton.jit
+def prefetch_run(start: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
+    """Up to a chunk's keys. Each thread asks the L2 cache for 128 bytes."""
+    if C.warps:
+        offset = column_numbers(128, by_channel(C, 128)) * 64
+        prefetch_addresses(start + offset, offset < count)
+
+
+@triton.jit
 def prefetch_triangle(
     work: Workspace,
     head: tl.tensor,
@@ -190,7 +198,7 @@ def prefetch_triangle(
 ) -> None:
     size = chunk.size * TRIANGLE_WIDTH
     for i in tl.static_range(PARTS):
-        prefetch(_triangle_start(work, head, chunk, WHICH, i, C), size, C)
+        prefetch_run(_triangle_start(work, head, chunk, WHICH, i, C), size, C)
 
 
 @triton.jit
