@@ -66,3 +66,10 @@ def test_the_kernel_rounds_each_layers_exact_product(dtype, tokens, width, devic
     outputs = kernel.project(hidden.to(device, dtype), [own.to(device, dtype) for own in weights])
     for output, weight in zip(outputs, weights, strict=True):
         assert torch.equal(output.cpu(), (hidden @ weight.T).to(dtype))
+
+
+def test_the_kernel_has_room_for_every_token_that_is_sent_to_it():
+    pytest.importorskip("triton")
+    from hybridstate.integrations.transformers import projection_kernel, projections
+
+    assert projection_kernel.TOKENS.value >= projections.FEW_TOKENS
