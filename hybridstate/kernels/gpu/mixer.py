@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from hybridstate.kernels.gpu.arithmetic import divide, quick_softplus, softplus
+from hybridstate.kernels.gpu.arithmetic import divide, quick_softplus, softplus, state_decay
 from hybridstate.kernels.gpu.launch import Shape
 from hybridstate.kernels.gpu.layouts import (
     by_channel,
@@ -179,3 +179,15 @@ def query_gain(squared_norm: tl.tensor, C: tl.constexpr) -> tl.tensor:
         return tl.rsqrt(squared_norm + 1e-6) * C.K**-0.5
     else:
         return full_like(squared_norm, 1.0)
+
+
+@triton.jit
+def one_token(
+    state: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, strength: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """Rows of the state after a token's decay, and the `d` that it then adds with its key."""
+    write, erase = key_factors(strength, tl.sum(k * k, 1, keep_dims=True), C)
+    state, d = state * state_decay(g), write * v
+    if C.delta_rule:
+        d -= erase * tl.sum(state * k, 1, keep_dims=True)
+    return state, d

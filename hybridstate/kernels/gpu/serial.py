@@ -29,11 +29,11 @@ from hybridstate.kernels.gpu.history import (
 from hybridstate.kernels.gpu.launch import Pool, kernel, launch_often, prepared
 from hybridstate.kernels.gpu.mixer import (
     InputViews,
-    key_factors,
     key_lines,
     load_decay,
     load_keys,
     load_strength,
+    one_token,
     query_gain,
 )
 from hybridstate.kernels.gpu.overlap import await_previous
@@ -71,11 +71,8 @@ def run_token(
     v = widen(tl.load(element(inputs.v, token, head, lanes, C.dtype, False), inside, 0.0))
     g, dt = load_decay(inputs, token, head, True, C)
     strength, skip = load_strength(inputs, token, head, True, dt, C)
-    write, erase = key_factors(strength, tl.sum(k * k, 1, keep_dims=True), C)
 
-    state, d = state * state_decay(g), write * v
-    if C.delta_rule:
-        d -= erase * tl.sum(state * k, 1, keep_dims=True)
+    state, d = one_token(state, k, v, g, strength, C)
     d = widen(narrow(d, D_DTYPE))
     state = tl.fma(d, k, state)
     gain = query_gain(tl.sum(q * q, 1, keep_dims=True), C)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from hybridstate.kernels import rows as table
-from hybridstate.kernels.gpu.arithmetic import state_decay, widen
+from hybridstate.kernels.gpu.arithmetic import widen
 from hybridstate.kernels.gpu.history import head_state
 from hybridstate.kernels.gpu.hopper.tiles import ROWS, load_state, own_tile, store_state
 from hybridstate.kernels.gpu.hopper.workspace import CHUNK, last_row
@@ -17,10 +17,10 @@ from hybridstate.kernels.gpu.launch import Marks, Pool, kernel
 from hybridstate.kernels.gpu.layouts import full, line_numbers, products
 from hybridstate.kernels.gpu.mixer import (
     InputViews,
-    key_factors,
     key_lines,
     load_decay,
     load_strength,
+    one_token,
 )
 from hybridstate.kernels.gpu.overlap import await_previous
 from hybridstate.kernels.gpu.table import Row, checkpoint_at, checkpoint_range
@@ -76,10 +76,7 @@ def _take_token(
     v = widen(tl.load(element(inputs.v, token, head, lanes, C.dtype, False)))
     g, dt = load_decay(inputs, token, head, True, C)
     strength, _ = load_strength(inputs, token, head, True, dt, C)
-    write, erase = key_factors(strength, tl.sum(k * k, 1, keep_dims=True), C)
-    state, d = state * state_decay(g), write * v
-    if C.delta_rule:
-        d -= erase * tl.sum(state * k, 1, keep_dims=True)
+    state, d = one_token(state, k, v, g, strength, C)
     return tl.fma(d, k, state)
 
 
