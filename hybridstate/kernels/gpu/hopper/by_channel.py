@@ -98,7 +98,7 @@ def _load_slabs(
         parts = split(in_bits(g), 2)
         for i in tl.static_range(2):
             slabs.decays.terms[i].index(slab).store(parts.terms[i])
-    await_copies()
+    await_copies(C)
     publish()
     return slabs
 

@@ -132,7 +132,7 @@ def solve_by_token(
         heads = first_head + line_numbers(HEADS, by_head(C))
         gates, from_start, to_end, total = _load_gates(inputs, heads, chunk, C)
         listed = Gates(_listed(gates.coarse, C), _listed(gates.fine, C), _listed(gates.strength, C))
-        await_copies()
+        await_copies(C)
 
         token = column_numbers(CHUNK, by_head(C))
         place, exists = chunk.first + token, token < chunk.size

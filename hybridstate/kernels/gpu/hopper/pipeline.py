@@ -10,11 +10,10 @@ import triton
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from hybridstate.kernels.gpu.arithmetic import INTERPRETED, Parts
 from hybridstate.kernels.gpu.hopper.interpreted import Copies, Product, Room
-from hybridstate.kernels.gpu.layouts import arranged, async_load, products
+from hybridstate.kernels.gpu.layouts import arranged, async_load, await_fetches, products
 
 WARPS = 4
 
@@ -129,14 +128,11 @@ def fetch(into: tl.tensor, at: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr
 
 
 @triton.jit
-def await_copies() -> None:
-    """Wait for every fetch so far, and for every warp to get here."""
+def await_copies(C: tl.constexpr) -> None:
+    """`await_fetches`, which under the interpreter lets the copies to rooms land."""
     if INTERPRETED:
         Copies().wait()
-    else:
-        async_copy.commit_group()
-        async_copy.wait_group(0)
-    tl.debug_barrier()
+    await_fetches(C)
 
 
 @triton.jit

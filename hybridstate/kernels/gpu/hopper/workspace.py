@@ -181,7 +181,7 @@ def fetch_triangle(
 
 @triton.jit
 def prefetch_run(start: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
-    """Up to a chunk's keys. Each thread asks the L2 cache for 128 bytes."""
+    """`prefetch` for the fetching warps, which lack thread 0. Each thread asks for 128 bytes."""
     if C.warps:
         offset = column_numbers(128, by_channel(C, 128)) * 64
         prefetch_addresses(start + offset, offset < count)
