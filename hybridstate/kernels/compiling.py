@@ -55,9 +55,7 @@ def warm_layer(buffers: Buffers, rows: Rows) -> None:
         for size in sizes
         for widest in widths
     ]
-    fullest = rows._replace(
-        num_tokens=config.max_step_tokens, num_prompts=config.max_requests, checkpoints=True
-    )
+    longest = rows._replace(num_tokens=config.max_step_tokens, checkpoints=True)
     for offset in (0, 1):
         x = memory[None, offset:][:, : mixer.conv_dim]
         inputs = (*mixer.split(x), gate[None], gate[None])
@@ -65,5 +63,5 @@ def warm_layer(buffers: Buffers, rows: Rows) -> None:
         for batch in batches:
             for unconvolved in (x, None):
                 backend.verify(buffers, 0, batch, weights, inputs, inputs[2], unconvolved)
-        for batch in (rows, fullest):
+        for batch in (rows, longest):
             backend.prefill(buffers, 0, batch, weights, inputs, inputs[2])
