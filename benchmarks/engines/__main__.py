@@ -15,6 +15,7 @@ import signal
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.engines import ENGINES, adapter, inside, report, workload
@@ -54,6 +55,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--new-tokens", type=int, default=workload.NEW_TOKENS)
     add("--whole-gpu", action="store_true", help="vLLM sizes its cache, which limits the batches")
     add("--untuned", action="store_true", help="start sooner: vLLM's prompt kernels are not tuned")
+    add("--two-processes", action="store_true", help="vLLM's core runs apart, as in its server")
     add("--compiled", action="store_true", help="the caches are full: skip compiling side by side")
     add("--tiny", action="store_true", help="a tiny model, to check the benchmark itself")
     tabling = actions.add_parser("table", help="print the table of saved results")
@@ -64,9 +66,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     if (
         options.action == "time"
         and options.engine != "vllm"
-        and (options.whole_gpu or options.untuned)
+        and (options.whole_gpu or options.untuned or options.two_processes)
     ):
-        parser.error("--whole-gpu and --untuned are for vllm")
+        parser.error("--whole-gpu, --untuned and --two-processes are for vllm")
     return options
 
 
@@ -81,7 +83,8 @@ def chosen_setups(options: argparse.Namespace) -> list[workload.Setup]:
     caches = [choice == "on" for choice in options.prefix_cache]
     shapes = options.sides, options.widths, caches, options.batches
     ring_widths = adapter(options.engine).RING_WIDTHS
-    return workload.grid(*shapes, model, ring_widths, options.whole_gpu, options.untuned)
+    setups = workload.grid(*shapes, model, ring_widths, options.whole_gpu, options.untuned)
+    return [replace(setup, two_processes=options.two_processes) for setup in setups]
 
 
 def measure(options: argparse.Namespace) -> int:
@@ -95,6 +98,7 @@ def measure(options: argparse.Namespace) -> int:
         "prompt_tokens": max((setup.prompt_tokens for setup in setups), default=0),
         "new_tokens": options.new_tokens,
         "untuned": options.untuned,
+        "two_processes": any(setup.two_processes for setup in setups),
         "complete": False,
         "cells": cells,
     }

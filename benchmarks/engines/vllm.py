@@ -3,6 +3,7 @@
 None of its source is edited.
 """
 
+import multiprocessing
 import os
 import time
 from pathlib import Path
@@ -38,7 +39,7 @@ LEFT_OUT = (
     "mistral_common/data/*.model*",
     "mistral_common/data/tekken*",
 )
-#: For running without those parts, and with the engine in the process that drives it.
+#: For running without those parts.
 ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
@@ -85,7 +86,11 @@ def gibibytes(setup: Setup) -> float:
 
 
 def environment(setup: Setup) -> dict[str, str]:
-    return {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "INFO"}
+    return {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(setup.two_processes)),
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # so that the scheduler's process has our wrappers
+        "VLLM_LOGGING_LEVEL": "INFO",
+    }
 
 
 def options(setup: Setup) -> dict[str, Any]:
@@ -125,36 +130,43 @@ def options(setup: Setup) -> dict[str, Any]:
     return chosen
 
 
+def count_steps() -> Any:
+    """Shared with the scheduler: the rows of all its steps, the most in one, and its preemptions."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    counts, schedule = multiprocessing.RawArray("q", 3), Scheduler.schedule
+
+    def counting(*arguments: Any, **keywords: Any) -> Any:
+        step, (rows, most, preempted) = schedule(*arguments, **keywords), counts
+        batch = len(step.num_scheduled_tokens)
+        counts[:] = rows + batch, max(most, batch), preempted + len(step.preempted_req_ids or ())
+        return step
+
+    Scheduler.schedule = counting
+    return counts
+
+
 class Engine:
     """Calling it generates, and counts the tokens and each request's steps."""
 
-    def __init__(self, llm: Any) -> None:
-        self.llm, self.batch_sizes = llm, []
+    def __init__(self, llm: Any, counts: Any) -> None:
+        self.llm, self.counts = llm, counts
         #: How many requests of `max_model_len` tokens the cache holds, by vLLM's own count.
         self.room = int(llm.llm_engine.vllm_config.cache_config.kv_cache_max_concurrency)
-        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-        schedule = scheduler.schedule
-
-        def counting(*arguments: Any, **keywords: Any) -> Any:
-            step = schedule(*arguments, **keywords)
-            self.batch_sizes.append(len(step.num_scheduled_tokens))
-            self.has_preempted |= bool(step.preempted_req_ids)
-            return step
-
-        scheduler.schedule = counting
 
     def __call__(self, prompts: list[list[int]], count: int) -> tuple[int, int]:
         from vllm import SamplingParams
 
-        self.batch_sizes, self.has_preempted = [], False
+        self.counts[:] = 0, 0, 0
         sampling = SamplingParams(
             temperature=0, max_tokens=count, ignore_eos=True, detokenize=False
         )
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
         answers = self.llm.generate(inputs, sampling, use_tqdm=False)
-        if self.has_preempted or max(self.batch_sizes) < len(prompts):
-            raise NoRoom(f"the engine ran at most {max(self.batch_sizes)} requests, or preempted")
-        return sum(len(answer.outputs[0].token_ids) for answer in answers), sum(self.batch_sizes)
+        rows, most, preempted = self.counts
+        if preempted or most < len(prompts):
+            raise NoRoom(f"the engine ran at most {most} requests, or preempted")
+        return sum(len(answer.outputs[0].token_ids) for answer in answers), rows
 
 
 def skip_autotuning() -> None:
@@ -178,4 +190,5 @@ def start(setup: Setup, model: Path, port: int) -> Engine:
         skip_autotuning()
     while not os.path.exists(os.environ["ADMISSION_FILE"]):
         time.sleep(0.05)
-    return Engine(LLM(str(model), **options(setup)))
+    counts = count_steps()
+    return Engine(LLM(str(model), **options(setup)), counts)

@@ -123,6 +123,8 @@ class Setup:
     #: vLLM's prompt kernels are not autotuned, which spares most of a first start.
     untuned: bool = False
     prompt_tokens: int = PROMPT_TOKENS
+    #: vLLM's scheduler and model have a process apart from the requests', as in its server.
+    two_processes: bool = False
 
     @property
     def max_length(self) -> int:

@@ -6,12 +6,14 @@ block table has a column for every `block_size` tokens, and vLLM's scheduler rel
 - A step runs on the block in the column of its last token, drafts included.
 - Once a request has kept a column's last token, that column's block holds the whole state after it.
 
-Lengths are exact only on the device, so all of this is decided there.
+With drafts, lengths are exact only on the device, so all of this is decided there. Without them the
+host knows the lengths too, and can leave out the folds of the many steps that need none.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 Tensor = torch.Tensor
@@ -35,6 +37,11 @@ class Move(NamedTuple):
 
 def only_blocks(tables: Sequence[Tensor], rows: int) -> Places:
     return Places(torch.stack([table[:rows, 0] for table in tables]))
+
+
+def any_enters_a_column(starts: np.ndarray, widths: np.ndarray, block_size: int) -> bool:
+    """Whether `advance` would change a row's column. `starts` are the lengths before the rows."""
+    return bool(((starts - 1) // block_size != (starts + widths - 1) // block_size).any())
 
 
 def advance(

@@ -62,6 +62,7 @@ class RingModelState(MambaHybridModelState):
         self.cache = VLLMCacheManager(config, layers, device)
         for layer in layers:
             layer.keeps_prompts = not self.cache.runs_prompts
+        self._speculates = config.max_width > 1
         self._group_ids: list[int] = []
         self._served: Any = None
         self._begun: Begun | None = None
@@ -161,14 +162,13 @@ class RingModelState(MambaHybridModelState):
         if begun is None:
             return
         assert num_computed_tokens is not None  # only pipeline stages leave it out
-        must_be_whole, speculates = begun.whole, self.cache.config.max_width > 1
-        if speculates or self.prefix_caching:
+        must_be_whole = begun.whole
+        if self._speculates:
             lengths = num_computed_tokens[idx_mapping[: len(begun.lengths)]]
-        if speculates:
             self.cache.promote(begun.step, lengths - begun.lengths)
-        if self.prefix_caching:
-            fills = lengths % self._block_size == 0
-            must_be_whole = fills if must_be_whole is None else fills | must_be_whole
+            if self.prefix_caching:
+                fills = lengths % self._block_size == 0
+                must_be_whole = fills if must_be_whole is None else fills | must_be_whole
         if must_be_whole is not None:
             self.cache.fold(begun.blocks, mask=must_be_whole)
 
@@ -181,7 +181,8 @@ class RingModelState(MambaHybridModelState):
         columns, count = self._mamba_state_idx_gpu, batch.num_reqs
         ends = batch.seq_lens[: len(rings)]
         places, move, new_columns = blocks.advance(tables, ends, columns[rings], self._block_size)
-        if is_served:
+        on_host = batch.num_computed_tokens_np, batch.num_scheduled_tokens, self._block_size
+        if is_served and (self._speculates or blocks.any_enters_a_column(*on_host)):
             columns[batch.idx_mapping] = new_columns[:count]
             self.cache.fold(move.sources, into=places.blocks, mask=move.mask)
         return places
@@ -195,7 +196,7 @@ class RingModelState(MambaHybridModelState):
         offsets = batch.query_start_loc[: rows + 1]
         widths, widest = offsets.diff(), int(batch.num_scheduled_tokens[:ours].max())
         lengths = batch.seq_lens[:rows] - widths
-        speculates, has_long_rows = config.max_width > 1, widest > config.max_width
+        speculates, has_long_rows = self._speculates, widest > config.max_width
         checkpoints = {}
         # A row of one token cannot reach across the end of a column.
         if self.prefix_caching and (speculates or has_long_rows):
@@ -217,6 +218,9 @@ class RingModelState(MambaHybridModelState):
             **checkpoints,  # type: ignore[arg-type]
         )
         is_whole = batch.is_prefilling_np[:ours] | self.is_warming_up
+        if self.prefix_caching and not speculates:
+            ends = batch.num_computed_tokens_np + batch.num_scheduled_tokens
+            is_whole |= ends[:ours] % self._block_size == 0
         whole = async_tensor_h2d(is_whole, self.device) if is_whole.any() else None
         self._begun = Begun(step, places.blocks[:, :ours], lengths[:ours], whole)
         return step

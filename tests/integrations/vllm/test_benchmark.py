@@ -11,29 +11,34 @@ from benchmarks.engines import device_code, inside, vllm, workload
 
 #: As much of vLLM as the benchmark uses. The plugin's side has room for 6 requests, not 2.
 STAND_IN = """
-import os
+import os, sys
 from types import SimpleNamespace as Fields
 
 SamplingParams = Fields
+ROOM = 6.5 if "HYBRIDSTATE" in os.environ else 2.5
+sys.modules["vllm.v1.core.sched.scheduler"] = sys.modules[__name__]
+
+class Scheduler:
+    def schedule(self, count):
+        return Fields(num_scheduled_tokens=range(min(count, int(ROOM))), preempted_req_ids=None)
 
 class LLM:
     def __init__(self, model, **options):
         print("hybridstate is active" * ("HYBRIDSTATE" in os.environ))
         print("states of", os.environ.get("HYBRIDSTATE_STATE_DTYPE"))
-        self.room = 6.5 if "HYBRIDSTATE" in os.environ else 2.5
-        self.scheduler = Fields(schedule=self.schedule)
-        self.llm_engine = Fields(
-            vllm_config=Fields(cache_config=Fields(kv_cache_max_concurrency=self.room)),
-            engine_core=Fields(engine_core=Fields(scheduler=self.scheduler)),
-        )
-
-    def schedule(self, count):
-        return Fields(num_scheduled_tokens=range(min(count, int(self.room))), preempted_req_ids=())
+        cache = Fields(kv_cache_max_concurrency=ROOM)
+        self.llm_engine = Fields(vllm_config=Fields(cache_config=cache))
 
     def generate(self, prompts, sampling, use_tqdm):
         print("prompts of", len(prompts[0]["prompt_token_ids"]))
-        for _ in range(-(-sampling.max_tokens // 3)):
-            self.scheduler.schedule(len(prompts))
+        is_apart = os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] == "1"
+        if is_apart and os.fork():
+            os.wait()
+        else:
+            for _ in range(-(-sampling.max_tokens // 3)):
+                Scheduler().schedule(len(prompts))
+            if is_apart:
+                os._exit(0)
         return [Fields(outputs=[Fields(token_ids=[0] * sampling.max_tokens)])] * len(prompts)
 """
 
@@ -49,8 +54,9 @@ def cells_of(flags, folder, monkeypatch, action=TIMING):
     return json.loads((folder / "out.json").read_text())["cells"]
 
 
-def test_a_batch_without_room_is_not_timed_and_smaller_ones_are(tmp_path, monkeypatch, capsys):
-    cells = {(c["side"], c["batch"]): c for c in cells_of("--batches 4 1", tmp_path, monkeypatch)}
+@pytest.mark.parametrize("flags", ["--batches 4 1", "--batches 4 1 --two-processes"])
+def test_a_batch_without_room_is_not_timed_and_others_are(flags, tmp_path, monkeypatch, capsys):
+    cells = {(c["side"], c["batch"]): c for c in cells_of(flags, tmp_path, monkeypatch)}
     assert "at most 2 requests" in cells.pop(("stock", 4))["no_room"]
     assert [cell["tokens_per_step"] for cell in cells.values()] == [3] * 5
     assert "| off | 4 | 4 | no room |  | " in capsys.readouterr().out

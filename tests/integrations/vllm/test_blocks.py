@@ -1,5 +1,8 @@
 """A request's state follows its last token from column to column."""
 
+import itertools
+
+import numpy as np
 import torch
 
 from hybridstate.integrations.vllm import blocks
@@ -18,6 +21,14 @@ def test_rows_stay_move_on_go_back_and_start():
     # A step never reaches the length 0, so the first column asks for no checkpoint.
     assert places.lengths_before.tolist() == [0, 64, 64, 64]
     assert places.blocks_before[:, 1:].tolist() == [[11, 21, 31], [111, 121, 131]]
+
+
+def test_the_host_foresees_every_change_of_column():
+    for start, width in itertools.product(range(8), range(1, 5)):
+        old = torch.tensor([(start - 1) // 4])
+        new = blocks.advance(TABLES, torch.tensor([start + width]), old, 4)[2]
+        beside_one_that_stays = np.array([1, start]), np.array([1, width])
+        assert blocks.any_enters_a_column(*beside_one_that_stays, 4) == bool(new != old)
 
 
 def test_padding_stays_within_its_own_row():

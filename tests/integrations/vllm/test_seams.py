@@ -35,7 +35,8 @@ MEMBERS = {
     STATE: "prefix_caching cache_config _mamba_state_idx_gpu",
     f"{WORKER}.input_batch.InputBatch": """num_reqs num_reqs_after_padding num_tokens
         num_tokens_after_padding idx_mapping num_scheduled_tokens query_start_loc
-        query_start_loc_np seq_lens seq_lens_cpu_upper_bound is_prefilling_np""",
+        query_start_loc_np seq_lens seq_lens_cpu_upper_bound is_prefilling_np
+        num_computed_tokens_np""",
     f"{WORKER}.model_runner.GPUModelRunner": "model_state",
     f"{BACKENDS}.gdn_attn.GDNAttentionMetadataBuilder": "mamba_aligned_state_indices",
     f"{BACKENDS}.mamba2_attn.Mamba2AttentionMetadataBuilder": """
