@@ -131,7 +131,7 @@ def options(setup: Setup) -> dict[str, Any]:
 
 
 def count_steps() -> Any:
-    """Shared with the scheduler: the rows of all its steps, the most in one, and its preemptions."""
+    """Shared with the scheduler: the rows of all steps, the most in one, and the preemptions."""
     from vllm.v1.core.sched.scheduler import Scheduler
 
     counts, schedule = multiprocessing.RawArray("q", 3), Scheduler.schedule
