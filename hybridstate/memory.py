@@ -23,6 +23,8 @@ WIDE_CHUNK = 64
 TRIANGLE_WIDTH = 40
 #: The least tokens in a segment of a prompt that those kernels cut up.
 SEGMENT_TOKENS = 1024
+#: Programs of their scan that keep about half of an H100 busy.
+HALF_THE_PROCESSORS = 64
 #: Steps that the host may be ahead of the device. The device's reports are this old when read.
 REPORT_LAG = 3
 #: Reads, flushes and copies of states that the host may queue before it waits for the first.
@@ -59,6 +61,11 @@ class Cut:
     tokens: int
     fewest: int
     most: int
+
+    @property
+    def only_halves(self) -> bool:
+        """Halves give the bits of the whole, so they can be kept for a prompt that is alone."""
+        return self.most == 2
 
 
 @dataclass(frozen=True)
@@ -154,10 +161,12 @@ def prompt_cut(config: Sizes) -> Cut:
     mixer = config.mixer
     assert mixer is not None
     programs = mixer.value_heads * mixer.value_dim // 64
-    # Finding what a segment erases takes twice the programs, and most of a scan's work.
-    if programs > (32 if mixer.delta_rule else 64):
+    if programs > HALF_THE_PROCESSORS:
         return Cut(SEGMENT_TOKENS, 3, 0)
-    most = min(16, 256 // programs)
+    # A third segment would need what the second erases, which takes twice the programs.
+    if mixer.delta_rule and 2 * programs > HALF_THE_PROCESSORS:
+        return Cut(SEGMENT_TOKENS, 2, 2)
+    most = min(16, 4 * HALF_THE_PROCESSORS // programs)
     return Cut(SEGMENT_TOKENS * (16 // most), 3, most)
 
 
@@ -166,7 +175,7 @@ def prompt_segments(config: Sizes, tokens: int, prompts: int) -> int:
     cut, narrow = prompt_cut(config), prompt_chunk(config)
     if not cut.most or tokens < cut.fewest * cut.tokens:
         return 0
-    return (tokens // narrow + prompts) // (cut.tokens // narrow)
+    return 2 if cut.only_halves else (tokens // narrow + prompts) // (cut.tokens // narrow)
 
 
 def readable_history(config: Sizes) -> int:

@@ -13,6 +13,7 @@ from tests.harness.catalogue import CONFIGS, WIDE, triton_cases
 from tests.kernels.test_bits import StridedDriver
 
 DEFAULTS = ("gdn128-bf16", "mamba128-bf16", "kda128-bf16")
+HALVED = ("gdn128-bf16", "kda128-bf16")
 
 
 def assert_checkpoints(driver, positions):
@@ -113,6 +114,26 @@ def test_a_prompt_that_is_cut_into_segments(case, short_segments):
     assert torch.equal(crowd.step(rows).outputs["a"], expected)
     assert torch.equal(crowd.check("a").ssm, alone.check("a").ssm)
     crowd.finish()
+
+
+@triton_cases("gdn128-bf16", "kda128-bf16", "gdn128-int16", "gdn128-no-low-parts", interpret=HALVED)
+def test_a_lone_prompt_in_halves_has_the_bits_of_a_whole_one(case, short_segments, monkeypatch):
+    mixer, length = case.config.mixer, 2 * short_segments + 50
+    monkeypatch.setattr(memory, "HALF_THE_PROCESSORS", mixer.value_heads * mixer.value_dim // 64)
+    assert memory.prompt_cut(case.config).only_halves
+
+    def run(*before):
+        cache = case(layers=[3], max_step_tokens=length + 256)
+        driver = Driver(cache, edit_weights=lambda weights: weights.A_log.sub_(6), slow_decay=True)
+        driver.allocate("a", "b")
+        driver.step([Verify("a", 4)], [3])
+        cache.buffers["prompt_segments"].zero_()
+        output = driver.step([*before, Extend("a", length)]).outputs["a"]
+        return bool(cache.buffers["prompt_segments"].any()), output, driver.check("a").ssm
+
+    (was_cut, *halves), (crowd_was_cut, *whole) = run(Extend("b", 1)), run(Extend("b", 20))
+    assert (was_cut, crowd_was_cut) == (True, False)
+    assert all(map(torch.equal, halves, whole))
 
 
 @triton_cases("mamba128-bf16", "gdn128-bf16")

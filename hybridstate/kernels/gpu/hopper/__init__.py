@@ -51,6 +51,8 @@ def prefill(
     work = Workspace(*(view(buffers[name]) if name in buffers else NOTHING for name in names))
     sizes = buffers.config, rows.num_tokens, rows.num_prompts
     chunks, segments = wide_chunks(*sizes), prompt_segments(*sizes)
+    if cut.only_halves and rows.num_prompts > 1:  # They fill the GPU as they are.
+        segments = 0
 
     def run(plain: Any, programs: int, *arguments: Any, **options: Any) -> None:
         options |= {"num_warps": WARPS, "overlap": C.overlap}
@@ -68,10 +70,11 @@ def prefill(
         passages, form = C.HV * C.K * C.delta_rule // ROWS.value, forms.summary_form(C)
         summing = (pool, layer, *solving, cut, form)
         run(summarize_segments, segments * (tiles + passages), *summing, maxnreg=form.registers)
-        run(link_segments, segments * tiles, *where, work, C, cut)
+        if not cut.only_halves:
+            run(link_segments, segments * tiles, *where, work, C, cut)
 
     step, form = (pool, marks, layer, *where), forms.scan_form(C)
-    to_run = rows.num_prompts, int(rows.checkpoints)
+    to_run = rows.num_prompts, segments, int(rows.checkpoints)
     scanning = (*step, *to_run, views, work, view(out), C, is_aligned, cut, form)
     run(scan_wide_chunks, (segments + rows.num_prompts) * tiles, *scanning, maxnreg=form.registers)
 

@@ -121,6 +121,7 @@ def scan_wide_chunks(
     rows: View,
     count: tl.int32,
     prompts: tl.int32,
+    segments: tl.int32,
     checkpoints: tl.int32,
     inputs: InputViews,
     work: Workspace,
@@ -130,11 +131,11 @@ def scan_wide_chunks(
     CUT: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    """The first programs take whole `prompts`, and the rest take the segments of cut ones."""
+    """The first programs take whole `prompts`, and the rest take the `segments` of cut ones."""
     await_previous(C)
     number, head, lane = own_tile(C.V, C)
     if number < prompts:
-        segment, row = find_prompt(rows, count, number, C, CUT)
+        segment, row = find_prompt(rows, count, number, segments > 0, C, CUT)
     else:
         segment, row = find_segment(rows, count, number - prompts, C, CUT)
     if segment.index < segment.count:

@@ -3,7 +3,8 @@
 The state after a segment is `S·passage + own`, for any state `S` before it. A first run finds each
 segment's `own` by starting from zero, and its `passage` from the rows of an identity matrix, placed
 below the state. These summaries are linked into each segment's first state, and the scan starts
-from there. The cuts follow from the config and the prompt's length alone, and so do its bits.
+from there. The cuts follow from the config and the prompt's length alone, and so do its bits. Two
+segments need no passage and change no bit, so only that cut may also depend on the other rows.
 """
 
 from typing import Any, NamedTuple
@@ -58,11 +59,16 @@ def find_segment(
 
 @triton.jit
 def find_prompt(
-    rows: View, count: tl.tensor, number: tl.tensor, C: tl.constexpr, CUT: tl.constexpr
+    rows: View,
+    count: tl.tensor,
+    number: tl.tensor,
+    step_has_cuts: tl.tensor,
+    C: tl.constexpr,
+    CUT: tl.constexpr,
 ) -> tl.tuple:
     """A prompt as its one segment, unless it is cut, and its row."""
     row, index = last_row(rows, count, number, 2**30, 1, C)
-    is_whole = (row.kind == table.PROMPT) & (_count_segments(row, CUT) == 0)
+    is_whole = (row.kind == table.PROMPT) & (_count_segments(row, CUT) * step_has_cuts == 0)
     return Segment(number, index, is_whole.to(tl.int32)), row
 
 
