@@ -165,9 +165,12 @@ def prompt_cut(config: Sizes) -> Cut:
         return Cut(SEGMENT_TOKENS, 3, 0)
     # A third segment would need what the second erases, which takes twice the programs.
     if mixer.delta_rule and 2 * programs > HALF_THE_PROCESSORS:
-        return Cut(SEGMENT_TOKENS, 2, 2)
+        return Cut(2 * SEGMENT_TOKENS, 2, 2)
     most = min(16, 4 * HALF_THE_PROCESSORS // programs)
-    return Cut(SEGMENT_TOKENS * (16 // most), 3, most)
+    tokens = SEGMENT_TOKENS * (16 // most)
+    if mixer.delta_rule:
+        most = min(16, 2 * HALF_THE_PROCESSORS // programs)
+    return Cut(tokens, 3, most)
 
 
 def prompt_segments(config: Sizes, tokens: int, prompts: int) -> int:

@@ -118,9 +118,11 @@ def test_a_prompt_that_is_cut_into_segments(case, short_segments):
 
 @triton_cases("gdn128-bf16", "kda128-bf16", "gdn128-int16", "gdn128-no-low-parts", interpret=HALVED)
 def test_a_lone_prompt_in_halves_has_the_bits_of_a_whole_one(case, short_segments, monkeypatch):
-    mixer, length = case.config.mixer, 2 * short_segments + 50
+    mixer = case.config.mixer
     monkeypatch.setattr(memory, "HALF_THE_PROCESSORS", mixer.value_heads * mixer.value_dim // 64)
-    assert memory.prompt_cut(case.config).only_halves
+    cut = memory.prompt_cut(case.config)
+    assert cut.only_halves
+    length = 2 * cut.tokens + 50
 
     def run(*before):
         cache = case(layers=[3], max_step_tokens=length + 256)

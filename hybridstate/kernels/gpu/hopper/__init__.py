@@ -67,7 +67,7 @@ def prefill(
         run(solve_by_token, programs, *solving, heads, maxnreg=registers)
 
     if segments:
-        passages, form = C.HV * C.K * C.delta_rule // ROWS.value, forms.summary_form(C)
+        passages, form = C.HV * C.K * C.delta_rule // ROWS.value, forms.summary_form(C, cut)
         summing = (pool, layer, *solving, cut, form)
         run(summarize_segments, segments * (tiles + passages), *summing, maxnreg=form.registers)
         if not cut.only_halves:

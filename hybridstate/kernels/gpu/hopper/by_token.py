@@ -128,7 +128,6 @@ def solve_by_token(
         keys, queries = room(CHUNK, C.K), room(CHUNK, C.K)
         fetch_lines(keys, inputs.k, chunk, first_head // (C.HV // C.H), 0, C, ALIGNED)
         fetch_lines(queries, inputs.q, chunk, first_head // (C.HV // C.H), 0, C, ALIGNED)
-        tl.debug_barrier()  # Or the compiler starts the copies only once the gates have come.
         heads = first_head + line_numbers(HEADS, by_head(C))
         gates, from_start, to_end, total = _load_gates(inputs, heads, chunk, C)
         listed = Gates(_listed(gates.coarse, C), _listed(gates.fine, C), _listed(gates.strength, C))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from hybridstate.kernels.gpu.arithmetic import INTERPRETED
 from hybridstate.kernels.gpu.hopper.pipeline import WARPS
 from hybridstate.kernels.gpu.launch import Shape
+from hybridstate.memory import Cut
 
 
 @functools.cache
@@ -45,6 +46,8 @@ def scan_form(C: Shape) -> ScanForm:
     return ScanForm(3, 3, 256, 128)
 
 
-def summary_form(C: Shape) -> ScanForm:
+def summary_form(C: Shape, cut: Cut) -> ScanForm:
     """Without the output, two programs fit on a processor, unless they are KDA's largest."""
+    if cut.only_halves:  # These programs are too few to share processors.
+        return ScanForm(2, 2, 256, 128)
     return ScanForm(1, 2, 128, 48)
