@@ -85,8 +85,9 @@ def first_token_table(cells: list[dict[str, Any]]) -> str:
         rows.setdefault(cell["model"], {})[cell["side"]] = (
             f"{1e3 / speed:.1f}" if speed else "failed"
         )
-    lines = [[model, *(row.get(s, "") for s in FIRST_TOKEN_SIDES)] for model, row in rows.items()]
-    heads = ["model", *FIRST_TOKEN_SIDES]
+    sides = [side for side in FIRST_TOKEN_SIDES if any(side in row for row in rows.values())]
+    lines = [[model, *(row.get(side, "") for side in sides)] for model, row in rows.items()]
+    heads = ["model", *sides]
     return markdown([heads, ["---"] * len(heads), *lines])
 
 

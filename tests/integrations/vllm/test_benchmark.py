@@ -74,7 +74,7 @@ def test_the_first_token_is_that_of_one_long_prompt(tmp_path, monkeypatch, capsy
         "--models granite --sides stock our-prompts", tmp_path, monkeypatch, "first-token vllm"
     )
     stock, ours = (1e3 / cell["tokens_per_second"] for cell in cells)
-    assert f"| granite | {stock:.1f} |  | {ours:.1f} |" in capsys.readouterr().out
+    assert f"| granite | {stock:.1f} | {ours:.1f} |" in capsys.readouterr().out
     assert ["prompts of 8192" in log.read_text() for log in tmp_path.glob("*/*.log")] == [True] * 2
 
 
