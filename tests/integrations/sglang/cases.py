@@ -54,6 +54,7 @@ NGRAM = {
 }
 DFLASH = {"speculative_algorithm": "DFLASH", "speculative_num_draft_tokens": 4}
 NO_BUFFER = {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
+#: On Hopper, SGLang turns them off again for the Mamba2 and KDA models.
 PROMPT_GRAPHS = {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [TRACK, CHUNK]}
 INT16, INT8 = ({"HYBRIDSTATE_STATE_DTYPE": name} for name in ("int16", "int8"))
 OUR_PROMPTS = {"HYBRIDSTATE_PROMPTS": "1"}
@@ -107,10 +108,10 @@ SERVING = {
     "granite": Case("granite"),
     "falcon_h1": Case("falcon_h1", NGRAM),
     "kimi_linear": Case("kimi_linear", NGRAM),
-    "our_prompts_nemotron_h": Case("nemotron_h", NGRAM | PROMPT_GRAPHS, OUR_PROMPTS),
+    "our_prompts_nemotron_h": Case("nemotron_h", NGRAM, OUR_PROMPTS),
     # On Hopper, these two run their prompts in our kernels unasked.
     "bfloat16_granite": Case("granite", dtype="bfloat16"),
-    "bfloat16_kimi_linear": Case("kimi_linear", NGRAM | PROMPT_GRAPHS, dtype="bfloat16"),
+    "bfloat16_kimi_linear": Case("kimi_linear", NGRAM, dtype="bfloat16"),
     "int16": Case("qwen3_5", CHAIN, INT16),
     "int16_plain": Case("qwen3_5", environment=INT16),
     "int16_prompt_graphs": Case("qwen3_5", CHAIN | PROMPT_GRAPHS, INT16),
