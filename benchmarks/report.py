@@ -1,11 +1,12 @@
 """Redraw the plots and tables of docs/performance.md from the stored results.
 
-A suite's table goes between the lines `<!-- table: SUITE -->` and `<!-- end -->`. Three more are
-marked in the same way: `machines`, and the mean leads at `equal_dtype` and at `equal_error`.
+A suite's table goes between the lines `<!-- table: SUITE -->` and `<!-- end -->`. Four more are
+marked in the same way: `machines`, and the leads `equal_dtype`, `equal_error` and `on_prompts`.
 All the times in one line of a table come from one run, except those that are marked as stated.
 """
 
 import argparse
+import itertools
 import re
 import statistics
 from dataclasses import replace
@@ -28,6 +29,10 @@ EQUAL_DTYPE, EQUAL_ERROR = ("race", "decode", "wide", "mamba2", "kda"), ("intege
 STATED = "†"
 #: These contestants are not peers. They show what one of our features costs.
 BASELINES = {"chain", "widest", "without", "narrow", "pinned-copy"}
+MIXERS = {"gdn": "Gated DeltaNet", "kda": "KDA", "mamba2": "Mamba2"}
+#: Our variants on prompts, by their columns: those that race the peers, and features with a cost.
+PROMPT_LEADS = {"ours": "lead", "ours-no-low": "lead of no-low"}
+PROMPT_COSTS = {"ours-checkpoints": "checkpoints", "ours-int16": "int16"}
 #: Qwen3.5-9B's recurrent layers, and the memory that the second plot gives them.
 LAYERS, BUDGET = 24, 20 * 2**30
 
@@ -44,13 +49,26 @@ def _time(cell: Record, name: str) -> str:
         return "not run" if "skipped" in result else "failed"
     if "stated" in result:
         return _figure(time) + STATED
-    return _figure(time) + (f" ({_figure(result['wall_us'])})" if "wall_us" in result else "")
+    return _figure(time)
 
 
 def _rivals(cell: Record) -> dict[str, float]:
     """The times of all contestants but our own variants, and but those whose result was wrong."""
     times = {name: results.time_of(cell, name) for name in cell["results"]}
     return {name: time for name, time in times.items() if time and not name.startswith("ours")}
+
+
+def _lead(cell: Record, name: str = "ours") -> float:
+    return min(_rivals(cell).values()) / results.time_of(cell, name)
+
+
+def _spread(leads: list[float]) -> dict[str, str]:
+    return {
+        "cells": str(len(leads)),
+        "mean lead": f"{statistics.geometric_mean(leads):.2f}",
+        "least": f"{min(leads):.2f}",
+        "most": f"{max(leads):.2f}",
+    }
 
 
 def _row(cell: Record, contestants: list[str]) -> dict[str, str]:
@@ -65,7 +83,7 @@ def _row(cell: Record, contestants: list[str]) -> dict[str, str]:
         if BASELINES.issuperset(rivals):
             row["ours ÷ baseline"] = f"{ours / min(rivals.values()):.2f}"
         else:
-            row["lead"] = f"{min(rivals.values()) / ours:.2f}"
+            row["lead"] = f"{_lead(cell):.2f}"
     for key, title in (("device_bytes", "GPU bytes"), ("python_bytes", "Python bytes")):
         if key in (result := cell["results"].get("ours", {})):
             row[title] = f"{result[key]:,}"
@@ -109,8 +127,39 @@ def _drift_table(cell: Record) -> str:
     )
 
 
+def _prompts_row(cell: Record, contestants: list[str]) -> dict[str, str]:
+    pack = cell["name"].removeprefix(f"{cell['mixer']} h{cell['heads']} ")
+    row = {"heads": cell["heads"], "prompts": pack} | {n: _time(cell, n) for n in contestants}
+    for name, title in PROMPT_LEADS.items():
+        if results.time_of(cell, name) and _rivals(cell):
+            row[title] = f"{_lead(cell, name):.2f}"
+    for name, title in PROMPT_COSTS.items():
+        if (time := results.time_of(cell, name)) and (ours := results.time_of(cell, "ours")):
+            row[title] = f"{round(100 * (time / ours - 1)):+}%"
+    return row
+
+
+def _by_mixer(cells: list[Record]) -> dict[str, list[Record]]:
+    return {
+        name: own
+        for kind, name in MIXERS.items()
+        if (own := [c for c in cells if c["mixer"] == kind])
+    }
+
+
+def _prompts_tables(cells: list[Record]) -> str:
+    text = "\n"
+    for mixer, own in _by_mixer(cells).items():
+        names = list(dict.fromkeys(n for c in own for n in c["results"] if n not in PROMPT_COSTS))
+        rows = [_prompts_row(cell, names) for cell in own]
+        text += f"### {mixer}'s prompts\n{_markdown(rows)}{_errors(own, names)}"
+    return text
+
+
 def table(cells: list[Record]) -> str:
     """One suite in Markdown, with its errors below."""
+    if cells[0]["suite"] == "prompts":
+        return _prompts_tables(cells)
     if cells[0]["suite"] == "drift":
         return _drift_table(cells[0])
     contestants = list(dict.fromkeys(name for cell in cells for name in cell["results"]))
@@ -119,17 +168,11 @@ def table(cells: list[Record]) -> str:
 
 
 def _leads_row(title: dict[str, str], cells: list[Record]) -> dict[str, str]:
-    leads = [min(_rivals(cell).values()) / results.time_of(cell, "ours") for cell in cells]
     fastest = {min(rivals, key=rivals.get) for rivals in map(_rivals, cells)}
     found = [(name, result) for cell in cells for name, result in cell["results"].items()]
     stated = {name for name, result in found if "stated" in result}
-    row = title | {
-        "cells": str(len(leads)),
-        "mean lead": f"{statistics.geometric_mean(leads):.2f}",
-        "least": f"{min(leads):.2f}",
-        "most": f"{max(leads):.2f}",
-        "fastest peers": ", ".join(name + STATED * (name in stated) for name in sorted(fastest)),
-    }
+    row = title | _spread(list(map(_lead, cells)))
+    row["fastest peers"] = ", ".join(name + STATED * (name in stated) for name in sorted(fastest))
     absent = {name for cell in cells for name in cell["results"] if not results.time_of(cell, name)}
     return row | ({"peers without a time": ", ".join(sorted(absent))} if absent else {})
 
@@ -149,6 +192,15 @@ def leads_table(suites: tuple[str, ...], cells: list[Record]) -> str:
         if len(states) > 1 and suite in EQUAL_DTYPE:
             rows.append(_leads_row({"suite": suite, "state": "all"}, own))
     return _markdown(rows) + _stated([cell for cell in raced if cell["suite"] in suites])
+
+
+def prompt_leads_table(cells: list[Record]) -> str:
+    raced = [cell for cell in cells if cell["suite"] == "prompts" and _rivals(cell)]
+    rows = []
+    for (mixer, own), name in itertools.product(_by_mixer(raced).items(), PROMPT_LEADS):
+        if leads := [_lead(cell, name) for cell in own if results.time_of(cell, name)]:
+            rows.append({"mixer": mixer, "contestant": name} | _spread(leads))
+    return _markdown(rows)
 
 
 def machines_table(cells: list[Record]) -> str:
@@ -172,6 +224,7 @@ SUMMARIES = {
     "machines": machines_table,
     "equal_dtype": partial(leads_table, EQUAL_DTYPE),
     "equal_error": partial(leads_table, EQUAL_ERROR),
+    "on_prompts": prompt_leads_table,
 }
 
 

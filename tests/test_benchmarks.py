@@ -422,6 +422,19 @@ def test_prompts_must_match_the_faster_of_flashinfers_kernels_in_time_and_error(
     assert results.verdict(cell, target) == verdict
 
 
+def test_the_report_holds_prompts_against_the_fastest_peer():
+    first, *_, last = suites.prompt_cells()
+    ours = {"ours": 20.0, "ours-no-low": 8.0, "ours-checkpoints": 22.0, "ours-int16": 19.0}
+    cells = [
+        recorded("prompts", first, **ours, slow=30.0, fast=10.0),
+        recorded("prompts", last, ours=5.0, peer=10.0),
+    ]
+    tables, leads = report.table(cells), report.prompt_leads_table(cells)
+    assert "| 16/32 | 1 x 512 | 20.0 | 8.0 | 30.0 | 10.0 | 0.50 | 1.25 | +10% | -5% |" in tables
+    assert "| 2/16 | 11 short, 1 long | 5.0 | 10.0 | 2.00 |" in tables
+    assert "| Gated DeltaNet | ours-no-low | 1 | 1.25 |" in leads and "KDA" not in leads
+
+
 def test_the_stored_prompts_are_still_cells():
     """A new run would otherwise stand beside them in the manual, and not replace them."""
     stored = results.read(report.ROOT / "benchmarks" / "results")
