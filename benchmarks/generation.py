@@ -153,6 +153,7 @@ class Benchmark:
             worker.step()
         for _ in range(warm_steps):
             worker.step()
+        gc.collect()  # Or what compiling has left behind would pause one of the timed steps.
         worker.stats, start = Stats(), self.now()
         for _ in range(steps):
             worker.step()
