@@ -33,7 +33,7 @@ MODULES = [
 HANDED_OUT = {"Frame", "Offloaded", "Request", "Rows", "SlotStep", "Step"}
 #: Members that the package shares between its own modules.
 INTERNAL = {
-    "Buffers": {"index_of", "launched", "mixer", "prepared", "replacing"},
+    "Buffers": {"index_of", "launched", "mixer", "notes", "prepared", "replacing"},
     "CachedModel": {"check_prompt", "source", "watch"},
     "NeuralDrafter": {"can_draft_ahead", "draft_ahead"},
     "Request": {"keep_at"},
@@ -46,7 +46,7 @@ INTERNAL = {
         "sections",
         "with_heads",
     },
-    "Rows": {"checkpoints", "kinds", "num_prompts", "table", "trees"},
+    "Rows": {"checkpoints", "kinds", "num_prompts", "only", "table", "trees", "widest"},
 }
 
 
