@@ -168,7 +168,7 @@ def prompt_cut(config: Sizes) -> Cut:
         return Cut(2 * SEGMENT_TOKENS, 2, 2)
     most = min(16, 4 * HALF_THE_PROCESSORS // programs)
     tokens = SEGMENT_TOKENS * (16 // most)
-    if mixer.delta_rule:
+    if mixer.delta_rule:  # The longest prompts do better with fewer of those costly segments.
         most = min(16, 2 * HALF_THE_PROCESSORS // programs)
     return Cut(tokens, 3, most)
 
