@@ -48,7 +48,7 @@ def table(cells: list[dict[str, Any]]) -> str:
     sides = [side for side in SIDES if side != "int16" or any(side in r for r in rows.values())]
     ratios = [pair for pair in RATIOS if pair[0] in sides]
     heads = ["prefix cache", "width", "batch", *sides, *map(" / ".join, ratios)]
-    lines = [heads, ["---"] * len(heads)]
+    lines = []
     for (cache, width, batch), row in sorted(rows.items()):
         words = {None: "failed", 0: "no room"}
         texts = {side: words.get(speed) or f"{speed:,.0f}" for side, speed in row.items()}
@@ -62,19 +62,19 @@ def table(cells: list[dict[str, Any]]) -> str:
             ours, theirs = map(row.get, pair)
             line.append(f"{ours / theirs:.2f}×" if ours and theirs else "")
         lines.append(line)
-    return markdown(lines)
+    return markdown(heads, lines)
 
 
 def room_table(cells: list[dict[str, Any]]) -> str:
     """For engines that had the whole GPU: the requests that fit, and the speed with that batch."""
     heads = ["prefix cache", "width", "side", "most requests", "room", "batch", "tokens/s"]
-    lines = [heads, ["---"] * len(heads)]
+    lines = []
     for cell in cells:
         counts = [cell.get(key) for key in ("most_requests", "room", "batch", "tokens_per_second")]
         texts = ["failed" if count is None else f"{count:,.0f}" for count in counts]
         cache = "on" if cell["prefix_cache"] else "off"
         lines.append([cache, str(cell["width"]), cell["side"], *texts])
-    return markdown(lines)
+    return markdown(heads, lines)
 
 
 def first_token_table(cells: list[dict[str, Any]]) -> str:
@@ -87,9 +87,8 @@ def first_token_table(cells: list[dict[str, Any]]) -> str:
         )
     sides = [side for side in FIRST_TOKEN_SIDES if any(side in row for row in rows.values())]
     lines = [[model, *(row.get(side, "") for side in sides)] for model, row in rows.items()]
-    heads = ["model", *sides]
-    return markdown([heads, ["---"] * len(heads), *lines])
+    return markdown(["model", *sides], lines)
 
 
-def markdown(lines: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def markdown(heads: list[str], lines: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in (heads, ["---"] * len(heads), *lines))
