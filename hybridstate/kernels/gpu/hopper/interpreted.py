@@ -7,14 +7,12 @@ import operator
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any, ClassVar
 
 import triton.language as tl
 
 from hybridstate.kernels.gpu.arithmetic import Parts, dot, widen
-
-#: Seconds after which a wait counts as one that would hang a GPU.
-PATIENCE = 60
 
 
 class Room:
@@ -67,34 +65,62 @@ class Signals:
     """One for each set of rooms. The copies that an arrival reports land when it is awaited."""
 
     def __init__(self, sets: int) -> None:
-        self.shape, self._changed = (sets,), threading.Condition()
+        self.shape = (sets,)
         self._arrivals: list[list[Iterable[Copy]]] = [[] for _ in range(sets)]
 
     def arrive(self, index: Any, copies: Iterable[Copy] = ()) -> None:
-        with self._changed:
-            self._arrivals[index].append(copies)
-            self._changed.notify_all()
+        self._arrivals[index].append(copies)
+        SideBySide.running.after_signal()
 
     def wait(self, index: Any, lap: Any) -> None:
         arrivals, lap = self._arrivals[index], operator.index(lap)
-        with self._changed:
-            if not self._changed.wait_for(lambda: len(arrivals) > lap, PATIENCE):
-                raise TimeoutError("a relay was never signalled")
+        while len(arrivals) <= lap:
+            SideBySide.running.await_signal()
         if lap >= 0:
             _land(arrivals[lap])
 
 
 class SideBySide:
-    """Runs the second function in a thread, where it gets as far ahead as its waits allow."""
+    """Runs two functions by turns. The second gets as far ahead as its waits allow.
+
+    It has a thread only to keep its place: the interpreter parses each function at its first call,
+    and some Pythons cannot parse in two threads at once.
+    """
+
+    running: ClassVar["SideBySide"]
 
     def __init__(self, calls: Any, warps: Any, registers: Any) -> None:
         (compute, for_compute), (fetch, for_fetch) = calls
+        SideBySide.running, self._computing = self, threading.current_thread()
+        self._go_on: SimpleQueue[bool] = SimpleQueue()
+        self._stopped: SimpleQueue[object] = SimpleQueue()
         with ThreadPoolExecutor(1) as pool:
-            fetching = pool.submit(fetch, *for_fetch)
             try:
+                self._fetching = pool.submit(fetch, *for_fetch)
+                self._fetching.add_done_callback(self._stopped.put)
+                self._await_stop()
                 compute(*for_compute)
             finally:
-                fetching.result()
+                self._go_on.put(False)
+        self._fetching.result()
+
+    def after_signal(self) -> None:
+        if threading.current_thread() is self._computing and not self._fetching.done():
+            self._go_on.put(True)
+            self._await_stop()
+
+    def await_signal(self) -> None:
+        """Only the fetching may wait. While the other runs, it has already done all that it can."""
+        if threading.current_thread() is not self._computing:
+            self._stopped.put(None)
+            if self._go_on.get():
+                return
+        raise RuntimeError("a relay is never signalled, which would hang a GPU")
+
+    def _await_stop(self) -> None:
+        self._stopped.get()
+        if self._fetching.done():
+            self._fetching.result()
 
 
 class Product:
