@@ -38,6 +38,17 @@ def test_the_fetching_runs_ahead_but_never_beside_the_computing():
     assert ", ".join(events) == "fill 0, fill 1, read 0, fill 2, read 1, fill 3, read 2, read 3"
 
 
+def test_filling_a_set_that_was_not_given_back_is_an_error():
+    filled = Signals(1)
+
+    def fetch():
+        filled.arrive(0)
+        filled.arrive(0)
+
+    with pytest.raises(RuntimeError, match="signalled again"):
+        side_by_side(lambda: filled.wait(0, 0), fetch)
+
+
 def finish():
     pass
 

@@ -76,6 +76,8 @@ class Signals:
         arrivals, lap = self._arrivals[index], operator.index(lap)
         while len(arrivals) <= lap:
             SideBySide.running.await_signal()
+        if len(arrivals) > lap + 1:
+            raise RuntimeError("a relay is signalled again before its last signal was awaited")
         if lap >= 0:
             _land(arrivals[lap])
 
